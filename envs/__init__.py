@@ -1,0 +1,1 @@
+"""The place for environment files that ship with hpckit."""

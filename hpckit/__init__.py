@@ -1,0 +1,8 @@
+"""Run machine-learning experiments on Slurm, or with no Slurm at all.
+
+Only the names in `__all__` are public. Every submodule is internal and may change in any release.
+"""
+
+__version__ = "0.1.0"
+
+__all__ = ["__version__"]

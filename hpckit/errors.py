@@ -1,0 +1,27 @@
+"""The errors that users see as a message instead of a traceback."""
+
+import errno
+
+_OTHER_STORAGE = "choose other storage with `hpckit init --storage DIR`"
+_FIXES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), f"Free some space, or {_OTHER_STORAGE}."),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), f"Check who may use it. If it is hpckit's own, {_OTHER_STORAGE}."),
+    **dict.fromkeys((errno.ENOLCK, errno.ENOSYS), f"Local jobs need file locks, so {_OTHER_STORAGE}."),
+}
+
+
+class HpckitError(Exception):
+    """Something failed. The message gives the cause and the fix."""
+
+    exit_code = 1
+
+
+class InputError(HpckitError):
+    """The input was refused, and nothing was done."""
+
+    exit_code = 2
+
+
+def explain_os_error(error: OSError) -> str:
+    place = f"{error.filename2 or error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror or error}. {_FIXES.get(error.errno or 0, '')}".strip()

@@ -1,0 +1,29 @@
+"""File helpers that are safe on shared storage."""
+
+import os
+from pathlib import Path
+
+
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
+    """Write by rename, so that a reader on any node sees the old text or the new, never a part."""
+    draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def short_hash(text: str) -> str:
+    """A file name that stands for any text."""
+    import hashlib
+
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def for_display(path: Path) -> str:
+    """The path as a user would type it from the current folder."""
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith("../../") else relative

@@ -1,0 +1,1 @@
+"""Files and flags become frozen, typed values, with line numbers for errors."""

@@ -1,0 +1,95 @@
+"""The configuration files: the machine's, the user's and the project's."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.spec import values
+from hpckit.spec.experiment import is_rooted, resolve_path
+from hpckit.spec.problems import BadValue, Problems, shown
+from hpckit.spec.settings import KEYS, mapping, unknown_key
+from hpckit.spec.yamltree import Node, read_yaml
+
+SYSTEM_FILE = Path("/etc/hpckit/config.yaml")
+PROJECT_FILE_NAME = "hpckit.yaml"
+DEFAULT_STORAGE = "~/.local/share/hpckit"
+_NOT_YET = ("site", "clusters", "partitions")
+
+
+class Defaults(NamedTuple):
+    """A file's `defaults`, still unread: their paths depend on the experiment's folder."""
+
+    file: Path
+    entries: dict[str, Node]
+
+
+class Config(NamedTuple):
+    storage: Path
+    defaults: tuple[Defaults, ...]
+
+
+def user_file() -> Path:
+    return Path(os.environ.get("HPCKIT_CONFIG") or "~/.config/hpckit/config.yaml").expanduser().absolute()
+
+
+def load_config(problems: Problems) -> Config:
+    """The machine's and the user's settings."""
+    storage, defaults = Node(DEFAULT_STORAGE, "storage"), []
+    for file in (SYSTEM_FILE, user_file()):
+        entries = _read(file, ("storage", "defaults"), problems)
+        defaults.append(_defaults(file, entries, problems))
+        if "storage" in entries and not entries["storage"].is_null:
+            storage = entries["storage"]
+    if override := os.environ.get("HPCKIT_STORAGE"):
+        storage = Node(override if override.startswith("~") else os.path.abspath(override), "HPCKIT_STORAGE")
+    folder = Path()
+    with problems.at(storage.where):
+        # The shell has expanded a variable's value already, so a `$` that is left in it is text.
+        folder = _checked(Path(values.line(storage)).expanduser()) if override else storage_path(values.line(storage))
+    return Config(folder, tuple(defaults))
+
+
+def project_defaults(project: Path, problems: Problems) -> Defaults:
+    file = project / PROJECT_FILE_NAME
+    return _defaults(file, _read(file, ("defaults",), problems), problems)
+
+
+def storage_path(text: str) -> Path:
+    if not is_rooted(text):
+        raise BadValue(f"storage must be a full path, not {shown(text)}. Start it with /, ~ or a variable.")
+    return _checked(resolve_path(text, Path("/")))
+
+
+def _checked(storage: Path) -> Path:
+    # Slurm cannot log to a path with a backslash, and PYTHONPATH cannot hold one with a colon.
+    for character in "\\:\n":
+        if character in str(storage):
+            raise BadValue(f"jobs cannot use storage whose path holds {shown(character)}. Choose another folder.")
+    return storage
+
+
+def _read(file: Path, allowed: tuple[str, ...], problems: Problems) -> dict[str, Node]:
+    entries: dict[str, Node] = {}
+    if not os.path.exists(file):
+        return entries
+    with problems.at():
+        root = read_yaml(file, problems)
+        with problems.at(root.where):
+            entries = mapping(root, "defaults: {account: my-lab}")
+    for key, node in entries.items():
+        if key in allowed:
+            continue
+        if key == "storage":
+            problems.add(node.where, "a project cannot set `storage`, as it comes with a clone. Use your own config.")
+        elif key in KEYS:
+            problems.add(node.where, f"`{key}` is an experiment's key. Move it under `defaults:`.")
+        else:
+            problems.add(node.where, unknown_key(key, allowed, _NOT_YET))
+    return entries
+
+
+def _defaults(file: Path, entries: dict[str, Node], problems: Problems) -> Defaults:
+    if "defaults" in entries:
+        with problems.at(entries["defaults"].where):
+            return Defaults(file, mapping(entries["defaults"], "account: my-lab"))
+    return Defaults(file, {})

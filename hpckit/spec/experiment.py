@@ -1,0 +1,92 @@
+"""One experiment, with every layer of settings applied."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from hpckit.spec.problems import BadValue
+from hpckit.spec.units import Gpus
+
+LOCAL = "local"
+VARIABLE = re.compile(r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    run: str | tuple[str, ...]  # bash, or an argv
+    vars: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    partition: str | None = None
+    nodes: int | None = None
+    gpus: Gpus | None = None
+    cpus: int | None = None
+    mem: int | None = None  # megabytes
+    time: int | None = None  # seconds; 0 asks for no limit
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    sbatch: Mapping[str, str | bool] = field(default_factory=dict)  # True is a bare flag
+    modules: tuple[str, ...] = ()
+    conda: str | None = None  # a name, or a path: see `is_path`
+    venv: str | None = None
+    inputs: tuple[str, ...] | None = None  # None: the default folders, where they exist
+    setup: str | None = None
+    # FILE:LINE or the flag, by key, for messages. An entry of a mapping has a key like `vars.lr`.
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def gpu_count(self) -> int:
+        return self.gpus.number if self.gpus else 0
+
+    @property
+    def command_text(self) -> str:
+        """`setup` and `run` as one text, for searching."""
+        return f"{self.setup or ''}\n{self.run if isinstance(self.run, str) else ' '.join(self.run)}"
+
+    def where(self, key: str) -> str:
+        return self.origins.get(key, "")
+
+    def to_json(self) -> dict[str, Any]:
+        """The keys that are set. Run records store this form, so it can only grow."""
+        values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "origins"}
+        if self.gpus:
+            values["gpus"] = self.gpus._asdict()
+        return {key: value for key, value in values.items() if value not in (None, {}, ())} | (
+            {"inputs": []} if self.inputs == () else {}
+        )
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Experiment":
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        if "gpus" in values:
+            values["gpus"] = Gpus(**values["gpus"])
+        return cls(**values)
+
+
+def is_path(conda: str) -> bool:
+    """Whether a `conda` value is a folder rather than the name of an environment."""
+    return "/" in conda or conda.startswith((".", "~", "$"))
+
+
+def is_rooted(path: str) -> bool:
+    """Whether a path stands on its own. Only such a path has `~` and `$NAME` expanded."""
+    return path.startswith(("/", "~/", "$")) or path == "~"
+
+
+def resolve_path(path: str, folder: Path) -> Path:
+    """Where a path from an experiment in `folder` points on this machine."""
+
+    def value(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if not os.environ.get(name):
+            raise BadValue(f"${name} is not set here. Set it, or write the path out.")
+        return os.environ[name]
+
+    if is_rooted(path):
+        path = os.path.expanduser(VARIABLE.sub(value, path))
+    return Path(os.path.normpath(folder / path))

@@ -1,0 +1,189 @@
+"""Files, config and flags become one Experiment. Later layers win."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hpckit.errors import InputError
+from hpckit.files import for_display
+from hpckit.spec import sbatch_options, values
+from hpckit.spec.config import Defaults, project_defaults
+from hpckit.spec.experiment import VARIABLE, Experiment
+from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
+from hpckit.spec.project import Source, locate
+from hpckit.spec.settings import MAPPINGS, Layer, Setting, mapping, read_layer
+from hpckit.spec.yamltree import Node, read_yaml
+
+MAX_FILES = 20  # in one chain of `extends`
+
+
+class Overrides(NamedTuple):
+    """What flags change, as typed."""
+
+    keys: Mapping[str, str] = {}  # by the experiment's key, which is also the flag's name
+    assignments: Sequence[str] = ()  # VAR=VALUE
+
+
+def load_file(path: Path, overrides: Overrides, defaults: Sequence[Defaults] = ()) -> tuple[Experiment, Source]:
+    """Read an experiment file. `defaults` are the personal ones, which `render` leaves out."""
+    file = _experiment_file(path)
+    source, problems = locate(file.parent, file), Problems()
+    layers = _default_layers(source, defaults, problems)
+    try:
+        layers += _FileChain(source.folder, problems).read(file)
+    except InputError as error:  # with a file unread, every further message would be a guess
+        problems.add("", str(error))
+        problems.raise_if_any()
+    if not any("run" in layer for layer in layers):
+        problems.add(f"{for_display(file)}:1", "`run` is missing. Add the command, as in `run: python train.py`.")
+    stem = source.folder.name if file.stem == "exp" else file.stem
+    return _combine([{"name": Setting(values.name_from(stem), "")}, *layers], overrides, problems), source
+
+
+def load_command(argv: Sequence[str], overrides: Overrides, defaults: Sequence[Defaults]) -> tuple[Experiment, Source]:
+    """The experiment for `submit -- CMD`. One word with spaces in it is bash, as it is for ssh."""
+    source, problems = locate(Path.cwd()), Problems()
+    is_bash = len(argv) == 1 and len(argv[0].split()) > 1 and not os.path.exists(argv[0])
+    run = Node(argv[0] if is_bash else [Node(word, "") for word in argv], "the command")
+    # With no file to declare vars in, naming one in the command declares it.
+    named = {match[1] or (is_bash and match[2]) for word in argv for match in VARIABLE.finditer(word)}
+    assigned = [assignment.partition("=")[0] for assignment in overrides.assignments]
+    declared = Node({name: Node("", "-s") for name in assigned if name in named}, "-s")
+    layers = [
+        {"name": Setting(values.name_from(source.folder.name), "")},
+        *_default_layers(source, defaults, problems),
+        read_layer({"run": run, "vars": declared}, ".", problems),
+    ]
+    return _combine(layers, overrides, problems), source
+
+
+def apply(experiment: Experiment, overrides: Overrides) -> Experiment:
+    """An experiment that is already resolved, with flags on top."""
+    layer: Layer = {}
+    for key in (item.name for item in fields(experiment) if item.name != "origins"):
+        value = getattr(experiment, key)
+        if key in MAPPINGS:
+            layer |= {f"{key}.{name}": Setting(entry, "") for name, entry in value.items()}
+        else:
+            layer[key] = Setting(value, "")
+    return _combine([layer], overrides, Problems())
+
+
+def _experiment_file(path: Path) -> Path:
+    if os.path.isdir(path):
+        path = path / "exp.yaml"
+    if not os.path.exists(path):
+        neighbours = [str(file) for file in path.parent.glob("*.y*ml")] if os.path.isdir(path.parent) else []
+        guess = did_you_mean(str(path), neighbours)
+        fix = f"Did you mean {guess}?" if guess else "`hpckit init` writes one; a command goes after `--`."
+        raise InputError(f"{path}: no such file. {fix}")
+    if path.suffix in (".py", ".sh", ".sbatch", ".slurm"):
+        program = "python" if path.suffix == ".py" else "bash"
+        raise InputError(f"{path}: expected an experiment file in YAML. To run it: hpckit submit -- {program} {path}")
+    return path.parent.resolve() / path.name
+
+
+def _default_layers(source: Source, personal: Sequence[Defaults], problems: Problems) -> list[Layer]:
+    layers = [read_layer(defaults.entries, str(defaults.file.parent), problems) for defaults in personal]
+    to_project = os.path.relpath(source.project, source.folder)
+    return [*layers, read_layer(project_defaults(source.project, problems).entries, to_project, problems)]
+
+
+class _FileChain:
+    """An experiment file and all that it extends, bases first."""
+
+    def __init__(self, folder: Path, problems: Problems) -> None:
+        self.folder, self.problems = folder, problems
+        self.files_read = 0
+
+    def read(self, file: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
+        self.files_read += 1
+        root = read_yaml(file, self.problems)
+        try:
+            entries = dict(mapping(root, "run: python train.py"))
+        except BadValue as error:
+            raise InputError(f"{root.where}: {error}") from None
+        extends = entries.pop("extends", None)
+        own = read_layer(entries, os.path.relpath(file.parent, self.folder), self.problems)
+        if extends is None or extends.is_null:
+            return [own]
+        chain = (*extended_by, file.resolve())
+        try:
+            bases = [self.base(file.parent, values.line(item), chain) for item in values.items(extends)]
+        except BadValue as error:
+            raise InputError(f"{extends.where}: {error}") from None
+        return [*(layer for base in bases for layer in self.read(base, chain)), own]
+
+    def base(self, folder: Path, typed: str, chain: tuple[Path, ...]) -> Path:
+        file = Path(os.path.normpath(folder / os.path.expanduser(typed)))
+        if not os.path.isfile(file):
+            raise BadValue(f"there is no file {for_display(file)}. The path is relative to this file.")
+        if file.resolve() in chain:
+            raise BadValue(f"{typed} leads back to this file. Remove one `extends`.")
+        if self.files_read >= MAX_FILES:
+            raise BadValue(f"more than {MAX_FILES} files extend each other. Merge some.")
+        return file
+
+
+def _combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Experiment:
+    flags = {key: Node(text, "--gpu" if key == "gpus" else f"--{key}") for key, text in overrides.keys.items()}
+    merged: Layer = {}
+    for layer in (*layers, read_layer(flags, ".", problems)):
+        _merge(merged, layer, problems)
+    for assignment in overrides.assignments:
+        with problems.at("-s"):
+            merged |= _assigned(assignment, merged)
+    _check_names(merged, problems)
+    problems.raise_if_any()
+    keys: dict[str, Any] = {key: {} for key in MAPPINGS}
+    for key, setting in merged.items():
+        group, _, name = key.partition(".")
+        if setting.value is not None:
+            (keys[group] if name else keys)[name or key] = setting.value
+    keys.setdefault("name", layers[0]["name"].value)
+    return Experiment(**keys, origins={key: setting.where for key, setting in merged.items()})
+
+
+def _merge(merged: Layer, layer: Layer, problems: Problems) -> None:
+    """Add a layer. Of two settings that exclude each other the later one wins; in one layer they are a mistake."""
+    merged |= layer
+    pairs = [("conda", "venv"), ("sbatch.mem-per-cpu", "sbatch.mem-per-gpu")]
+    for key, options in sbatch_options.CLASHES.items():
+        present = [name for name in options if f"sbatch.{name}" in merged]
+        pairs += [(key, f"sbatch.{n}") for n in present if sbatch_options.clashes(n, merged[f"sbatch.{n}"].value)]
+    for first, second in pairs:
+        if any(key not in merged or merged[key].value is None for key in (first, second)):
+            continue
+        # A flag for the CPUs must not quietly change the number of tasks.
+        if (first in layer and second in layer) or second.startswith("sbatch.ntasks"):
+            fix = "Use `cpus-per-task` under `sbatch`." if second.startswith("sbatch.ntasks") else "Keep one."
+            where = (layer.get(second) or merged[first]).where
+            problems.add(where, f"`{first}` and `{second}` cannot be used together. {fix}")
+        else:
+            del merged[second if first in layer else first]
+
+
+def _assigned(assignment: str, merged: Layer) -> Layer:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise BadValue(f"{shown(assignment)} has no value. Write it like -s lr=1e-3.")
+    if f"vars.{values.var_name(name)}" not in merged:
+        declared = [key.removeprefix("vars.") for key in merged if key.startswith("vars.")]
+        guess = did_you_mean(name, declared)
+        listed = f" The vars are: {', '.join(declared)}." if declared else ""
+        fix = f"Did you mean {guess}?" if guess else f"Declare it under `vars`, and use it as ${{{name}}}.{listed}"
+        raise BadValue(f"there is no var called {name}. {fix}")
+    return {f"vars.{name}": Setting(value, "-s")}
+
+
+def _check_names(merged: Layer, problems: Problems) -> None:
+    """Each variable has one source, or `-s` and `.env` would be silently overruled."""
+    secrets = merged["secrets"].value or () if "secrets" in merged else ()
+    for key, setting in merged.items():
+        group, _, name = key.partition(".")
+        if group in ("vars", "env") and name in secrets:
+            problems.add(setting.where, f"{name} is a secret, and this would record it. Move its value to .env.")
+        elif group == "env" and f"vars.{name}" in merged and setting.value not in (f"${name}", f"${{{name}}}"):
+            problems.add(setting.where, f"{name} is also a var, and vars are exported already. Keep one.")

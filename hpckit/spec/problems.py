@@ -1,0 +1,54 @@
+"""Collecting mistakes, so that the user sees all of them at once."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from hpckit.errors import InputError
+
+MAX_SHOWN = 20
+
+
+class BadValue(ValueError):
+    """A mistake in one value. The message gives the cause and the fix; the caller knows the place."""
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._lines: dict[str, None] = {}  # an ordered set: several experiments may share one broken file
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def add(self, where: str, message: str) -> None:
+        self._lines[f"{where}: {message}" if where else message] = None
+
+    @contextmanager
+    def at(self, where: str = "") -> Iterator[None]:
+        """Note a mistake that the block raises, and carry on after the block."""
+        try:
+            yield
+        except BadValue as error:
+            self.add(where, str(error))
+        except InputError as error:
+            for line in str(error).splitlines():
+                self.add("", line)
+
+    def raise_if_any(self) -> None:
+        lines = list(self._lines)
+        if len(lines) > MAX_SHOWN:
+            lines[MAX_SHOWN:] = [f"... and {len(lines) - MAX_SHOWN} more."]
+        if lines:
+            raise InputError("\n".join(lines))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str | None:
+    import difflib
+
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.65)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def shown(text: str) -> str:
+    """A user's text, short and with invisible characters spelled out, for a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

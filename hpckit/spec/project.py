@@ -1,0 +1,37 @@
+"""Which folder is the project."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+# A run's folder holds both. They are named here because a job may submit from its own working tree.
+RECORD_NAME = "hpckit-run.json"
+TREE_NAME = "work"
+
+
+class Source(NamedTuple):
+    """Where an experiment comes from."""
+
+    project: Path
+    folder: Path  # what its paths are relative to, and where its command starts
+    file: Path | None = None
+
+    @property
+    def subfolder(self) -> str:
+        return os.path.relpath(self.folder, self.project)
+
+
+def locate(folder: Path, file: Path | None = None) -> Source:
+    folder = folder.resolve()
+    return Source(find_project(folder), folder, file)
+
+
+def find_project(folder: Path) -> Path:
+    """The git work tree around a folder, else the folder itself."""
+    home = Path.home().resolve()
+    for parent in (folder, *folder.parents):
+        if parent == home:  # a repository of dotfiles does not make the whole home one project
+            break
+        if os.path.lexists(parent / ".git") or (parent.name == TREE_NAME and (parent.parent / RECORD_NAME).exists()):
+            return parent
+    return folder

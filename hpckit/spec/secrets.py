@@ -1,0 +1,59 @@
+"""Finding the values of secrets. No message here may quote a value, or a line of `.env`."""
+
+import io
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from hpckit.files import for_display
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.problems import Problems
+from hpckit.spec.project import Source
+from hpckit.spec.text import read_text
+
+# A shorter value, such as `1` or `admin`, turns up in other text by chance.
+MIN_SEARCHED_LENGTH = 8
+
+
+def find_secrets(experiment: Experiment, source: Source, problems: Problems, required: bool = True) -> dict[str, str]:
+    """Each secret's value: from the environment, else `.env` beside the file, else `.env` in the project."""
+    found = {name: os.environ[name] for name in experiment.secrets if os.environ.get(name)}
+    notes = ""
+    for folder in dict.fromkeys((source.folder, source.project)):
+        file = folder / ".env"
+        if len(found) < len(experiment.secrets) and os.path.isfile(file):
+            defined, bad_lines = _read_dotenv(file)
+            found = {name: defined[name] for name in experiment.secrets if defined.get(name)} | found
+            notes += "".join(f" {for_display(file)}:{line} is not NAME=value." for line in bad_lines[:3])
+    for name in experiment.secrets:
+        if required and name not in found:
+            problems.add(
+                experiment.where("secrets"), f"{name} is not set. Export it, or add {name}=... to .env.{notes}"
+            )
+    for key, value in experiment.to_json().items():
+        for name, secret in searchable(found).items():
+            if json.dumps(secret)[1:-1] in json.dumps(value) and key not in ("secrets", "account", "partition"):
+                problems.add(
+                    experiment.where(key),
+                    f"`{key}` holds the value of the secret {name}, which would be recorded. Write ${name} instead.",
+                )
+    return found
+
+
+def searchable(secrets: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in secrets.items() if len(value) >= MIN_SEARCHED_LENGTH}
+
+
+def _read_dotenv(file: Path) -> tuple[dict[str, str], list[int]]:
+    """The values in the file, and the lines that could not be read."""
+    from dotenv.parser import parse_stream
+
+    defined, bad_lines = {}, []
+    for binding in parse_stream(io.StringIO(read_text(file))):
+        if binding.key and binding.value is not None and "\0" not in binding.value:
+            defined[binding.key] = binding.value
+        elif binding.error or binding.key:
+            text = binding.original.string
+            bad_lines.append(binding.original.line + text[: len(text) - len(text.lstrip())].count("\n"))
+    return defined, bad_lines

@@ -1,0 +1,152 @@
+"""One layer of experiment settings: a file, a config's `defaults`, or flags."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from hpckit.spec import sbatch_options, units, values
+from hpckit.spec.experiment import is_path, is_rooted
+from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
+from hpckit.spec.yamltree import Node
+
+
+class Setting(NamedTuple):
+    value: Any  # None unsets what an earlier layer set
+    where: str
+
+
+Layer = dict[str, Setting]  # An entry of a mapping has a key like `vars.lr`, so layers merge entry by entry.
+
+MAPPINGS = ("vars", "env", "sbatch")
+_NOT_YET = (
+    "pip",
+    "prepare",
+    "models",
+    "datasets",
+    "launcher",
+    "procs",
+    "requeue",
+    "warn",
+    "metric",
+    "sweep",
+    "results",
+)
+_ALIASES = {"gpu": "gpus"}
+# What other tools call the same thing.
+_FOREIGN = {
+    **dict.fromkeys(("command", "commands", "cmd", "script"), "run"),
+    **dict.fromkeys(("memory", "ram", "mem_gb"), "mem"),
+    **dict.fromkeys(("walltime", "timeout", "time_limit", "timeout_min"), "time"),
+    **dict.fromkeys(("cores", "cpus_per_task"), "cpus"),
+    **dict.fromkeys(("gres", "gpus_per_node", "accelerators"), "gpus"),
+    **dict.fromkeys(("params", "variables"), "vars"),
+    "queue": "partition",
+    "environment": "env",
+    "job_name": "name",
+}
+
+
+def _existing_env(node: Node) -> str:
+    value = values.line(node)
+    if value.endswith((".yml", ".yaml", ".lock", ".txt", ".toml")):
+        raise BadValue(f"this version cannot build an environment from {shown(value)}. Name one that exists.")
+    return value
+
+
+_READERS: dict[str, Callable[[Node], Any]] = {
+    "name": values.run_name,
+    "run": values.command,
+    "secrets": values.secret_names,
+    "partition": lambda node: ",".join(values.words(node)) or None,
+    "nodes": lambda node: units.parse_count(values.text(node)),
+    "gpus": lambda node: units.parse_gpus(values.text(node)),
+    "cpus": lambda node: units.parse_count(values.text(node)),
+    "mem": lambda node: units.parse_memory(values.text(node)),
+    "time": lambda node: units.parse_duration(values.text(node)),
+    "account": values.word,
+    "qos": values.word,
+    "constraint": values.line,
+    "modules": values.words,
+    "conda": _existing_env,
+    "venv": _existing_env,
+    "inputs": lambda node: tuple(map(values.line, values.items(node))),
+    "setup": values.setup,
+}
+KEYS = (*_READERS, *MAPPINGS, "extends")
+
+
+def read_layer(entries: Mapping[str, Node], base: str, problems: Problems) -> Layer:
+    """Read the keys of one layer. `base` leads from the experiment's folder to the folder of the layer's file."""
+    layer: Layer = {}
+    for typed, node in entries.items():
+        key = _ALIASES.get(typed, typed)
+        with problems.at(node.where):
+            if key in layer:
+                raise BadValue(f"`{key}` is set twice, under two spellings. Keep one.")
+            if key in MAPPINGS:
+                layer |= _read_mapping(key, node, problems)
+            elif key in _READERS:
+                layer[key] = Setting(None, node.where)  # kept on a mistake, so that `run` is not also called missing
+                if not node.is_null:
+                    layer[key] = Setting(_rebase(key, _READERS[key](node), base), node.where)
+                elif key == "run":
+                    raise BadValue("the command is empty. Write one, such as `run: python train.py`.")
+            else:
+                raise BadValue(_unknown_setting(typed))
+    return layer
+
+
+def mapping(node: Node, example: str) -> dict[str, Node]:
+    if node.is_null:
+        return {}
+    if not isinstance(node.value, dict):
+        raise BadValue(f"expected lines of `key: value`, with a space after the colon, such as `{example}`.")
+    return node.value
+
+
+def unknown_key(key: str, known: Iterable[str], not_yet: Iterable[str]) -> str:
+    if key in not_yet:
+        return f"`{key}` is not supported by this version of hpckit. Remove it."
+    hint = f"Did you mean `{guess}`?" if (guess := did_you_mean(key, known)) else f"The keys are: {', '.join(known)}."
+    return f"unknown key {shown(key)}. {hint}"
+
+
+def _unknown_setting(key: str) -> str:
+    plain = key.lower().replace("-", "_")
+    if plain in _FOREIGN:
+        return f"unknown key {shown(key)}. Did you mean `{_FOREIGN[plain]}`?"
+    if plain in ("mem_per_cpu", "mem_per_gpu", "ntasks", "ntasks_per_node", "exclude", "exclusive", "mail_type"):
+        return f"unknown key {shown(key)}. Put sbatch's own options under `sbatch:`."
+    return unknown_key(key, KEYS, _NOT_YET)
+
+
+def _read_mapping(key: str, node: Node, problems: Problems) -> Layer:
+    layer: Layer = {}
+    example = {"vars": "lr: 3e-4", "env": "WANDB_MODE: offline", "sbatch": "mail-type: END"}[key]
+    for name, entry in mapping(node, example).items():
+        with problems.at(entry.where):
+            if key == "sbatch":
+                name = sbatch_options.option_name(name)
+                value = sbatch_options.option_value(name, entry)
+            else:
+                name = values.var_name(name) if key == "vars" else values.env_name(name)
+                value = values.text(entry)
+            layer[f"{key}.{name}"] = Setting(value, entry.where)
+    return layer
+
+
+def _rebase(key: str, value: Any, base: str) -> Any:
+    """Make the paths in a value relative to the experiment's folder."""
+
+    def moved(path: str) -> str:
+        if is_rooted(path):
+            return path
+        path = os.path.normpath(os.path.join(base, path))
+        # `./` keeps a conda folder from being taken for a name, and a folder called `$x` from being expanded.
+        return path if path.startswith(("/", "../")) or (key != "conda" and not is_rooted(path)) else f"./{path}"
+
+    if key == "inputs":
+        return tuple(map(moved, value))
+    if key == "venv" or (key == "conda" and is_path(value)):
+        return moved(value)
+    return value

@@ -1,0 +1,139 @@
+"""Readers for the values in an experiment file. Each takes a YAML node and raises BadValue for a mistake."""
+
+import re
+from itertools import pairwise
+
+from hpckit.spec.problems import BadValue, shown
+from hpckit.spec.yamltree import Node
+
+MAX_NAME_BYTES = 100
+
+# Bash owns these: setting one fails, or changes how the rest of the script is read.
+_OWNED = re.compile(
+    r"BASH\w*|_|E?UID|PPID|GROUPS|SHELLOPTS|IFS|S?RANDOM|SECONDS|LINENO|EPOCH(SECONDS|REALTIME)|PIPESTATUS"
+    r"|FUNCNAME|DIRSTACK|HISTCMD|OPTIND|(OLD)?PWD|HPCKIT_(RUN|STOP|DONE)_\w+"
+)
+# These steer the machine rather than the experiment, so a var of that name is a slip.
+_STEERING = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TMPDIR|LANG|CDPATH|PS4|PYTHON(PATH|HOME)|VIRTUAL_ENV|CUDA_VISIBLE_DEVICES"
+    r"|(LD|LC|SLURM|SBATCH|SRUN|CONDA|HPCKIT)_\w+"
+)
+_NOT_IN_NAMES = re.compile(r"[/\\:\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_STARTS_A_COMMAND = re.compile(
+    r"\s*(\./\S+|python[\d.]*|bash|sh|cd|export|source|echo|mkdir|cp|rm|pip|uv|conda|module|srun|torchrun"
+    r"|deepspeed|accelerate|nvidia-smi|ulimit|make)(\s|$)"
+)
+
+
+def text(node: Node) -> str:
+    if not isinstance(node.value, str):
+        kind = "list" if isinstance(node.value, list) else "mapping"
+        raise BadValue(f"expected one value, not a {kind}. If it is meant as text, put it in quotes.")
+    if "\0" in node.value:
+        raise BadValue("a value cannot hold a NUL character. Remove it.")
+    return node.value
+
+
+def line(node: Node) -> str:
+    value = text(node)
+    if re.search(r"[\x00-\x1f]", value.strip()):
+        raise BadValue(f"{shown(value)} holds a line break or a control character. Write it on one line.")
+    if not value.strip():
+        raise BadValue("the value is empty. Give one, or leave the setting out.")
+    return value.strip()
+
+
+def word(node: Node) -> str:
+    value = line(node)
+    if re.search(r"\s", value):
+        raise BadValue(f"{shown(value)} holds a space. Write one word.")
+    return value
+
+
+def items(node: Node) -> list[Node]:
+    """The entries of a list. A single value counts as a list of one."""
+    if isinstance(node.value, dict):
+        raise BadValue("expected a list such as [a, b], not a mapping.")
+    return node.value if isinstance(node.value, list) else [node]
+
+
+def words(node: Node) -> tuple[str, ...]:
+    return tuple(part for item in items(node) for part in line(item).replace(",", " ").split())
+
+
+def run_name(node: Node) -> str:
+    name = line(node)
+    if bad := _NOT_IN_NAMES.search(name):
+        raise BadValue(f"a name cannot hold {shown(bad[0])}. Use {shown(name_from(name))}, say.")
+    if name.startswith(("-", ".")):
+        raise BadValue(f"a name cannot start with {shown(name[0])}. Use {shown(name_from(name))}, say.")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise BadValue(f"the name is over the limit of {MAX_NAME_BYTES} bytes. Shorten it.")
+    return name
+
+
+def name_from(stem: str) -> str:
+    """The nearest valid run name to a file's or folder's name."""
+    name = _NOT_IN_NAMES.sub("-", stem).lstrip("-. ")
+    return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip() or "job"
+
+
+def bash(node: Node) -> str:
+    if isinstance(node.value, dict):
+        raise BadValue("YAML took `: ` in the command for a key. Put the command in quotes, or under `|`.")
+    fix = "Put `|` after the key to keep the lines apart."
+    for above, below in pairwise(node.folded):
+        if above.rstrip().endswith("\\") and "\\ " in text(node):
+            raise BadValue(f"YAML joins these lines, so the backslash would end up inside an argument. {fix}")
+        # Programs that write YAML wrap long lines anywhere; a short line before a command was ended on purpose.
+        ended = 0 < len(above.strip()) < 70 and not re.search(r"([:;&|>]|>[-+])\s*$", above)
+        if ended and _STARTS_A_COMMAND.match(below) and f"\n{below.strip()}" not in text(node):
+            raise BadValue(f"YAML joins these lines, so {shown(below.split()[0])} would become an argument. {fix}")
+    return text(node).strip("\n")
+
+
+def setup(node: Node) -> str:
+    return "\n".join(map(bash, node.value)) if isinstance(node.value, list) else bash(node)
+
+
+def command(node: Node) -> str | tuple[str, ...]:
+    if not isinstance(node.value, list):
+        if not (script := bash(node)).strip():
+            raise BadValue("the command is empty. Write one, such as `run: python train.py`.")
+        return script
+    argv = tuple(map(text, node.value))
+    if not argv or not argv[0].strip():
+        raise BadValue("the command is empty. Write one, such as `run: [python, train.py]`.")
+    if re.match(r"[^/\s]+\s", argv[0]):
+        raise BadValue(
+            f"a list is one command with a word in each entry, and no program is called {shown(argv[0])}. "
+            "Split it into words, or write lines of bash under `run: |`."
+        )
+    return argv
+
+
+def secret_names(node: Node) -> tuple[str, ...]:
+    # No message quotes the text: people paste values here.
+    names = () if isinstance(node.value, dict) else words(node)
+    if isinstance(node.value, dict) or not all(name.isidentifier() and name.isascii() for name in names):
+        raise BadValue("list names only, as in `secrets: [HF_TOKEN]`. Put the values in the environment or in .env.")
+    return tuple(dict.fromkeys(map(env_name, names)))
+
+
+def env_name(name: str) -> str:
+    if re.match(r"\w+[=:]", name):
+        raise BadValue("write `NAME: value`, with a colon and a space.")
+    if not (name.isidentifier() and name.isascii()):
+        example = re.sub(r"^(?=[0-9])|\W", "_", name, flags=re.ASCII) or "lr"
+        raise BadValue(f"{shown(name)} cannot be the name of a shell variable. Use {shown(example)}, say.")
+    if _OWNED.fullmatch(name):
+        raise BadValue(f"{name} is set by the job's shell. Choose another name.")
+    return name
+
+
+def var_name(name: str) -> str:
+    if _STEERING.fullmatch(env_name(name)):
+        raise BadValue(
+            f"a var called {name} would change how the job runs. Choose another name, or set it under `env`."
+        )
+    return name

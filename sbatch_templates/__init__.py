@@ -1,0 +1,1 @@
+"""The shell text of every job, as Jinja templates."""

@@ -1,0 +1,1 @@
+"""The place for SSH configuration templates."""

@@ -1,0 +1,1 @@
+"""Example programs, each with its exp.yaml."""
