@@ -1,0 +1,63 @@
+"""Keeping users' text as text. Bash and sbatch each have rules of their own."""
+
+import re
+from collections.abc import Container, Iterable, Sequence
+
+from hpckit.spec.experiment import VARIABLE
+
+_SAFE = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+# Bash would not run these as programs. `time` is left out: it does what the user wants.
+_KEYWORDS = frozenset("case coproc do done elif else esac fi for function if in select then until while".split())  # noqa: SIM905
+_LINE_WIDTH = 100
+
+
+def word(text: str) -> str:
+    """One bash word that is exactly this text."""
+    text = str(text)
+    return text if _SAFE.fullmatch(text) else _quoted(_escaped(text))
+
+
+def expanding(text: str) -> str:
+    """One bash word in which `$NAME` and `${NAME}` expand, and nothing else."""
+    return _with_variables(text, VARIABLE.finditer(text))
+
+
+def command_line(argv: Sequence[str], declared: Container[str]) -> str:
+    """A command whose words arrive as typed, but for `${var}` of a declared var."""
+    words = [_with_variables(text, (m for m in VARIABLE.finditer(text) if m[1] and m[1] in declared)) for text in argv]
+    if words[0] in _KEYWORDS:
+        words[0] = _quoted(words[0])
+    lines = [words[0]]
+    for text in words[1:]:
+        if len(lines[-1]) + len(text) > _LINE_WIDTH:
+            lines.append(f"  {text}")
+        else:
+            lines[-1] += f" {text}"
+    return " \\\n".join(lines)
+
+
+def comment(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def directive_value(text: str) -> str:
+    """A value for an `#SBATCH` line, where `#` cuts a bare word and a backslash escapes even inside quotes."""
+    return text if _SAFE.fullmatch(text) else '"' + re.sub(r'([\\"])', r"\\\1", text) + '"'
+
+
+def _with_variables(text: str, variables: Iterable[re.Match[str]]) -> str:
+    inside, position = "", 0
+    for match in variables:
+        inside += _escaped(text[position : match.start()]) + f"${{{match[1] or match[2]}}}"
+        position = match.end()
+    return _quoted(inside + _escaped(text[position:])) if position else word(text)
+
+
+def _escaped(text: str) -> str:
+    """Text for use inside double quotes. Control characters are spelled out: sbatch refuses a script with CRLF."""
+    text = re.sub(r'([\\"$`])', r"\\\1", text)
+    return re.sub(r"[\x01-\x1f\x7f]+", lambda run: "\"$'" + repr(run[0])[1:-1] + "'\"", text)
+
+
+def _quoted(inside: str) -> str:
+    return f'"{inside}"'

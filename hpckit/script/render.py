@@ -1,0 +1,117 @@
+"""Filling the templates in `sbatch_templates/`."""
+
+import functools
+import importlib
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+from jinja2.bccache import Bucket
+
+from hpckit.script import quoting
+from hpckit.script.directives import directives, literal_pattern
+from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, resolve_path
+from hpckit.spec.project import TREE_NAME, Source
+
+# What shellcheck takes for a slip, though it is quoted on purpose: typographic quotes, and a leading tilde.
+_TEXT_ALARMS = {"SC1111": "[\u201c\u201d\u2033\u2036]", "SC2088": "^~/"}
+
+
+class RunPaths(NamedTuple):
+    """Where a submitted run keeps its files."""
+
+    id: str
+    dir: Path
+    log: Path
+    events_name: str
+    code: Path
+    runtime: Path
+    project: Path  # the live one
+    tree_name: str = TREE_NAME
+
+
+def render_standalone(experiment: Experiment, source: Source) -> str:
+    """The script to commit: it depends on the project's files alone."""
+    log = f"{literal_pattern(experiment.name)}-%j.out"
+    return _render(experiment, source, None, directives(experiment, log))
+
+
+def render_submitted(experiment: Experiment, source: Source, run: RunPaths) -> str:
+    # sbatch joins a relative log to the folder before it replaces %j, so the path is given whole.
+    return _render(experiment, source, run, directives(experiment, literal_pattern(str(run.log)), str(run.dir)))
+
+
+def _render(experiment: Experiment, source: Source, run: RunPaths | None, lines: list[str]) -> str:
+    def path_word(path: str) -> str:
+        if is_rooted(path):
+            return quoting.expanding(re.sub("^~", "$HOME", path))
+        # An environment is never frozen, so a submitted job uses the live project's.
+        if run:
+            return quoting.word(str(resolve_path(path, source.folder)))
+        return "$PWD/" + quoting.word(path.removeprefix("./"))
+
+    conda, venv, command = experiment.conda, experiment.venv, experiment.run
+    texts = [experiment.name, *experiment.vars.values(), *experiment.env.values()]
+    texts += () if isinstance(command, str) else command
+    template = _environment().get_template("job.sh.j2")
+    return template.render(
+        exp=experiment,
+        run=run,
+        directives=lines,
+        file_name=source.file.name if source.file else "",
+        subfolder=source.subfolder,
+        to_project=os.path.relpath(source.project, source.folder),
+        conda=conda and (path_word(conda) if is_path(conda) else quoting.word(conda)),
+        venv=venv and path_word(venv),
+        env=_in_order_of_use(experiment.env),
+        command=command if isinstance(command, str) else quoting.command_line(command, experiment.vars),
+        text_alarms=[code for code, pattern in _TEXT_ALARMS.items() if any(re.search(pattern, t) for t in texts)],
+    )
+
+
+def _in_order_of_use(env: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Each variable after those that it uses, whichever layer set them."""
+    uses = {name: [match[1] or match[2] for match in VARIABLE.finditer(value)] for name, value in env.items()}
+    ordered: list[str] = []
+    waiting = list(env)
+    while waiting:
+        # One that extends itself, such as PATH, has a value before its own line too, so nothing waits for it.
+        ready = (name for name in waiting if not any(u in waiting and u not in uses[u] for u in uses[name]))
+        ordered.append(next(ready, waiting[0]))
+        waiting.remove(ordered[-1])
+    return [(name, env[name]) for name in ordered]
+
+
+class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
+    """Compiling takes as long as the rest of a submit. A full or read-only home costs only that time."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError, EOFError, ValueError):
+            super().load_bytecode(bucket)
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError):
+            os.makedirs(self.directory, exist_ok=True)
+            super().dump_bytecode(bucket)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    from hpckit import __version__
+
+    # importlib.resources would find the same folder, at the cost of a dozen imports.
+    folder = importlib.import_module("hpckit.sbatch_templates").__path__[0]
+    cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hpckit", "templates")
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        bytecode_cache=_CompiledTemplates(cache, f"{__version__}-{jinja2.__version__}-%s"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(word=quoting.word, expanding=quoting.expanding, comment=quoting.comment)
+    return environment
