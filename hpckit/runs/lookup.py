@@ -1,0 +1,62 @@
+"""From what the user typed to one run."""
+
+import shlex
+from pathlib import Path
+
+from hpckit.errors import InputError
+from hpckit.runs.run import Run
+from hpckit.runs.store import Store
+from hpckit.spec.problems import did_you_mean, shown
+from hpckit.spec.project import RECORD_NAME, find_project
+
+
+def find_run(store: Store, typed: str | None) -> Run:
+    """By id, name, job id or folder. With None, the newest run of the project that the user is in."""
+    if typed is None:
+        return _newest_here(store)
+    if "/" in typed:
+        folder = Path(typed).resolve()
+        matches = _open(store, folder.name) if folder.parent == store.runs.resolve() else []
+    else:
+        matches = _open(store, typed) + _newest_named(store, typed)
+    if typed.isascii() and typed.isdecimal():
+        matches += [run for run in store.load(store.ids(), _ignore) if typed in run.record["job_ids"]]
+    by_id = {run.id: run for run in matches}
+    if len(by_id) > 1:
+        choices = " or ".join(shlex.quote(str(run.dir) if run.id == typed else run.id) for run in by_id.values())
+        raise InputError(f"{shown(typed)} could mean more than one run. Name one: {choices}")
+    if not matches:
+        guess = did_you_mean(typed, store.recent_ids())
+        fix = f"Did you mean {shlex.quote(guess)}?" if guess else "`hpckit ps -a` lists them."
+        raise InputError(f"There is no run {shown(typed)}. {fix}")
+    return matches[0]
+
+
+def _open(store: Store, run_id: str) -> list[Run]:
+    folder = store.runs / run_id
+    return [Run.load(folder)] if len(run_id) < 200 and (folder / RECORD_NAME).is_file() else []
+
+
+def _newest_named(store: Store, name: str) -> list[Run]:
+    for number in reversed(store.numbers(name)):
+        if found := _open(store, f"{name}-{number}"):
+            return found
+    return []
+
+
+def _newest_here(store: Store) -> Run:
+    here = find_project(Path.cwd())
+    if (run_id := store.newest_id(str(here))) and (found := _open(store, run_id)):
+        return found[0]
+    # Without git, a project is one folder, and the user may be standing in a folder inside it.
+    around = (
+        {str(folder) for folder in here.parents if folder != Path.home()} if not (here / ".git").exists() else set()
+    )
+    for run in reversed(store.load(store.ids(), _ignore)):
+        if str(here) in (run.record["project"], run.record["submitted_from"]) or run.record["project"] in around:
+            return run
+    raise InputError("This project has no runs yet. Submit one, or name one from `hpckit ps -a`.")
+
+
+def _ignore(warning: str) -> None:
+    """A damaged record of some other run is for `ps` to report."""

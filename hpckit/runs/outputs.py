@@ -1,0 +1,42 @@
+"""Telling what a job wrote from the code that it started with."""
+
+import filecmp
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpckit.runs.run import OWN_NAMES, Run
+
+
+def outputs(run: Run, code: Path) -> Iterator[Path]:
+    """New or changed files. A new folder is given whole, so a million checkpoints cost no more than one."""
+    yield from _changed(run.tree, code)
+    for entry in _entries(run.dir):
+        if entry.name not in OWN_NAMES and not entry.name.endswith(".tmp"):
+            yield Path(entry.path)
+
+
+def _changed(folder: Path, frozen_folder: Path) -> Iterator[Path]:
+    for entry in _entries(folder):
+        path, frozen = Path(entry.path), frozen_folder / entry.name
+        if entry.name == "__pycache__" or (entry.is_symlink() and frozen.is_symlink()):
+            continue
+        if entry.is_dir(follow_symlinks=False) and frozen.is_dir():
+            yield from _changed(path, frozen)
+        elif not _same_content(path, frozen):
+            yield path
+
+
+def _same_content(path: Path, frozen: Path) -> bool:
+    try:
+        return path.samefile(frozen) or filecmp.cmp(path, frozen, shallow=False)
+    except OSError:
+        return False
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
+    except OSError:
+        return []

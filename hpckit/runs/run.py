@@ -1,0 +1,155 @@
+"""One run: a folder of plain files, with a JSON record."""
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypedDict
+
+from hpckit.errors import HpckitError
+from hpckit.files import write_atomically
+from hpckit.runs.events import Events
+from hpckit.runs.status import Status
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.project import RECORD_NAME, TREE_NAME, Source
+
+FORMAT = 1
+# The program may write anything else into the folder, so these names are ones that it would not choose.
+SCRIPT_NAME = "hpckit-job.sh"
+LOG_NAME = "hpckit-job.log"
+EVENTS_NAME = "hpckit-events"
+OWN_NAMES = frozenset({RECORD_NAME, SCRIPT_NAME, LOG_NAME, EVENTS_NAME, TREE_NAME})
+
+_LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
+_IN_FLIGHT = 10  # seconds for which the sbatch of a killed submit may still get through
+
+
+class Code(TypedDict):
+    snapshot: str  # its folder under storage/code
+    commit: str | None
+    uncommitted: int  # files that differed from the commit
+    files: int
+    large: dict[str, list[int]]  # linked instead of frozen: size and mtime in nanoseconds
+
+
+class Record(TypedDict):
+    format: int
+    uuid: str
+    name: str
+    created: float
+    user: int
+    host: str
+    pid: int  # of the submit
+    scheduler: str
+    slurm_cluster: str | None  # the cluster of the machine that submitted
+    sent_to: str | None  # another cluster, reached with -M
+    job_ids: list[str]
+    project: str
+    folder: str
+    file: str | None
+    submitted_from: str
+    experiment: dict[str, Any]
+    code: Code
+    rerun_of: str | None
+    after: list[str]
+    outcome: dict[str, Any] | None  # the final Status
+
+
+class Run:
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.dir, self.record = folder, record
+        self.id = folder.name
+
+    @classmethod
+    def load(cls, folder: Path) -> "Run":
+        """Raises FileNotFoundError if the folder holds no run."""
+        file = folder / RECORD_NAME
+        try:
+            record = json.loads(file.read_bytes())
+            if record["format"] > FORMAT:
+                raise HpckitError(f"{folder.name} was written by a later hpckit. Upgrade to open it.")
+            if missing := Record.__required_keys__ - record.keys():
+                raise KeyError(missing)
+        except (ValueError, TypeError, KeyError):
+            raise HpckitError(f"The record of {folder.name} is damaged. Its log and outputs are in {folder}") from None
+        return cls(folder, record)
+
+    def save(self) -> None:
+        write_atomically(self.dir / RECORD_NAME, json.dumps(self.record, indent=1) + "\n")
+
+    @property
+    def script(self) -> Path:
+        return self.dir / SCRIPT_NAME
+
+    @property
+    def log(self) -> Path:
+        return self.dir / LOG_NAME
+
+    @property
+    def events_file(self) -> Path:
+        return self.dir / EVENTS_NAME
+
+    @property
+    def tree(self) -> Path:
+        """The job's private copy of the project."""
+        return self.dir / TREE_NAME
+
+    @property
+    def workdir(self) -> Path:
+        return self.tree / self.source.subfolder
+
+    @property
+    def source(self) -> Source:
+        file = self.record["file"]
+        return Source(Path(self.record["project"]), Path(self.record["folder"]), Path(file) if file else None)
+
+    @property
+    def experiment(self) -> Experiment:
+        return Experiment.from_json(self.record["experiment"])
+
+    @property
+    def job_id(self) -> str | None:
+        return self.record["job_ids"][-1] if self.record["job_ids"] else None
+
+    @property
+    def outcome(self) -> Status | None:
+        stored = self.record["outcome"]
+        return Status(**{key: stored[key] for key in Status._fields if key in stored}) if stored else None
+
+    def events(self) -> Events:
+        return Events(self.events_file)
+
+    def settle(self, status: Status) -> None:
+        """Keep the final status, so that no scheduler is asked about this run again."""
+        self.record["outcome"] = status._asdict()
+        with suppress(OSError):  # on full or read-only storage, the next command works it out again
+            self.save()
+
+    def withdraw(self) -> bool:
+        """Make sure that a job that turns up late does not run: the script needs its events file to start."""
+        if self.tree.exists():
+            return False
+        self.events_file.unlink(missing_ok=True)
+        return True
+
+    def may_be_submitting(self) -> bool:
+        """For a run with no job id: whether one may still come."""
+        age = time.time() - self.record["created"]
+        if self.record["host"] == this_host() and not _is_alive(self.record["pid"]):
+            return age < _IN_FLIGHT
+        return age < _LONGEST_SUBMIT
+
+
+def this_host() -> str:
+    # A Mac's name changes with the network that it is on.
+    return "mac" if sys.platform == "darwin" else os.uname().nodename
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,37 @@
+"""A run's state. The names are Slurm's, on every scheduler."""
+
+from typing import NamedTuple
+
+# Any other state, one that a later Slurm adds included, is not the end.
+FINISHED_STATES = frozenset(
+    {
+        "COMPLETED",
+        "FAILED",
+        "CANCELLED",
+        "TIMEOUT",
+        "OUT_OF_MEMORY",
+        "NODE_FAIL",
+        "PREEMPTED",
+        "BOOT_FAIL",
+        "DEADLINE",
+        "REVOKED",
+    }
+)
+
+
+class Status(NamedTuple):
+    state: str
+    reason: str | None = None
+    exit_code: int | None = None  # the program's own
+    started: int | None = None  # seconds since the epoch
+    ended: int | None = None
+    nodes: str | None = None
+    partition: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINISHED_STATES
+
+
+UNCONFIRMED = Status("PENDING", "SubmissionUnconfirmed")
+NOT_SUBMITTED = Status("FAILED", "NeverSubmitted")

@@ -1,0 +1,114 @@
+"""The storage folder.
+
+runs/NAME-N/       the truth about each run
+code/ID/           frozen code
+runtime/ID/        what jobs import from hpckit
+local/             locks of the local scheduler
+counters/NAME      the last N of each name, so that the number of a deleted run is not used again
+index/             shortcuts that are rebuilt when missing
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit.errors import HpckitError
+from hpckit.files import short_hash, write_atomically
+from hpckit.runs.run import Run
+
+Warn = Callable[[str], None]
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.runs = root / "runs"
+        self._recent = root / "index" / "recent"  # an empty file for each run that `ps` shows
+        self._newest = root / "index" / "newest"  # by project
+
+    def create(self) -> None:
+        self.root.mkdir(0o700, parents=True, exist_ok=True)  # it holds copies of code that may be private
+        for folder in (self.runs, self.root / "counters", self._newest):
+            folder.mkdir(parents=True, exist_ok=True)
+        self._ensure_recent()
+
+    def code(self, snapshot: str) -> Path:
+        return self.root / "code" / snapshot
+
+    def ids(self) -> list[str]:
+        return [name for name in _list(self.runs) if split_id(name)]
+
+    def numbers(self, name: str) -> list[int]:
+        """The N of each run of that name, in order."""
+        candidates = (split_id(run_id) for run_id in _list(self.runs) if run_id.startswith(name))
+        return sorted(parts[1] for parts in candidates if parts and parts[0] == name)
+
+    def last_number(self, name: str) -> int:
+        try:
+            return int((self.root / "counters" / name).read_text())
+        except (OSError, ValueError):
+            return max(self.numbers(name), default=0)
+
+    def claim(self, name: str) -> Path:
+        """Make the next run's folder. mkdir is atomic on shared storage too, so two submits never get the same."""
+        number = self.last_number(name)
+        while True:
+            number += 1
+            with suppress(FileExistsError):
+                (folder := self.runs / f"{name}-{number}").mkdir()
+                break
+        write_atomically(self.root / "counters" / name, f"{number}\n")
+        return folder
+
+    def load(self, ids: Iterable[str], warn: Warn) -> list[Run]:
+        """Those runs, oldest first. One that is damaged must not hide the others."""
+        runs = []
+        for run_id in ids:
+            try:
+                runs.append(Run.load(self.runs / run_id))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (HpckitError, PermissionError) as error:
+                warn(str(error))
+        return sorted(runs, key=lambda run: run.record["created"])
+
+    def recent_ids(self) -> list[str]:
+        with suppress(OSError):
+            self._ensure_recent()
+            return os.listdir(self._recent)
+        return self.ids()
+
+    def mark_recent(self, run_id: str) -> None:
+        (self._recent / run_id).touch()
+
+    def unmark_recent(self, run_id: str) -> None:
+        with suppress(OSError):
+            (self._recent / run_id).unlink()
+
+    def mark_newest(self, project: str, run_id: str) -> None:
+        write_atomically(self._newest / short_hash(project), run_id)
+
+    def newest_id(self, project: str) -> str | None:
+        with suppress(OSError):
+            return os.fsdecode((self._newest / short_hash(project)).read_bytes())
+        return None
+
+    def _ensure_recent(self) -> None:
+        if self.runs.is_dir() and not self._recent.is_dir():
+            self._recent.mkdir(parents=True, exist_ok=True)
+            for run_id in self.ids():
+                self.mark_recent(run_id)
+
+
+def split_id(run_id: str) -> tuple[str, int] | None:
+    match = re.fullmatch(r"(.+)-([1-9][0-9]{0,11})", run_id)
+    return (match[1], int(match[2])) if match else None
+
+
+def _list(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []

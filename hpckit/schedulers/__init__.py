@@ -1,0 +1,1 @@
+"""Where a script runs: on Slurm, or on this machine."""

@@ -1,0 +1,43 @@
+"""What every scheduler does."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from hpckit.errors import HpckitError
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.problems import Problems
+
+
+class Unconfirmed(HpckitError):
+    """There may or may not be a job. The run is kept, and a later command finds out."""
+
+
+class Launch(NamedTuple):
+    secrets: Mapping[str, str]
+    hold: bool = False
+    after: Sequence[Run] = ()  # unfinished runs of the same scheduler
+
+
+class Scheduler(Protocol):
+    name: str
+
+    def check(self, experiment: Experiment, problems: Problems) -> Experiment:
+        """Note what cannot run here, and give the experiment as it will be submitted."""
+
+    def rehearse(self, script: str) -> None:
+        """Raise what `submit` would, without making a job."""
+
+    def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
+        """Start exactly one job and save its id. Any error but Unconfirmed means that no job will run."""
+
+    def statuses(self, runs: Sequence[Run]) -> dict[str, Status]:
+        """By run id, with a fixed number of queries. Only a state that is known to be the last is finished."""
+
+    def cancel(self, runs: Sequence[Run]) -> None:
+        """Ask that these end. `statuses` has just found them unfinished."""
+
+    def release(self, runs: Sequence[Run]) -> None:
+        """Let held runs start."""

@@ -1,0 +1,32 @@
+"""Picking the scheduler for an experiment or a run."""
+
+from hpckit.errors import HpckitError
+from hpckit.runs.store import Store, Warn
+from hpckit.schedulers.base import Scheduler
+from hpckit.slurm.site import has_slurm
+from hpckit.spec.experiment import LOCAL
+from hpckit.spec.problems import BadValue, shown
+
+
+def name_for(partition: str | None) -> str:
+    if partition == LOCAL:
+        return LOCAL
+    if has_slurm():
+        return "slurm"
+    if partition:
+        raise BadValue(
+            f"there is no Slurm here, so no partition {shown(partition)}. Use -p local to run on this machine."
+        )
+    return LOCAL
+
+
+def open_scheduler(name: str, store: Store, warn: Warn) -> Scheduler:
+    if name == LOCAL:
+        from hpckit.schedulers.local.scheduler import LocalScheduler
+
+        return LocalScheduler(store, warn)
+    if name == "slurm":
+        from hpckit.schedulers.slurm import SlurmScheduler
+
+        return SlurmScheduler(warn)
+    raise HpckitError(f"This version of hpckit does not know the scheduler {shown(name)}. Upgrade it.")

@@ -1,0 +1,87 @@
+"""The files through which one machine's jobs, and the commands that control them, talk.
+
+JOB.alive     locked for as long as the job's supervisor lives
+JOB.hold      the job may not start
+JOB.cancel    the job is to end
+JOB.turn      the job waits for GPUs, out of those that the file lists
+gpu-*.lock    locked by the job that has the GPU
+"""
+
+import fcntl
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpckit.files import short_hash, write_atomically
+
+# Above Slurm's highest id, so that `scancel $SLURM_JOB_ID` in a local job can never hit a real one.
+FIRST_JOB_ID = 70_000_001
+
+
+class Board:
+    def __init__(self, storage: Path, host: str) -> None:
+        self.folder = storage / "local" / host
+
+    def file(self, job_id: str, kind: str) -> Path:
+        return self.folder / f"{job_id}.{kind}"
+
+    def new_job(self) -> tuple[str, int]:
+        """A job id, and the open file that shows the job to be alive."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder.parent / "last-job-id", "a+") as counter:
+            fcntl.flock(counter, fcntl.LOCK_EX)
+            counter.seek(0)
+            last = counter.read().strip()
+            job_id = str(int(last) + 1 if last.isdecimal() else FIRST_JOB_ID)
+            counter.truncate(0)
+            counter.write(job_id)
+        alive = os.open(self.file(job_id, "alive"), os.O_RDWR | os.O_CREAT)
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        return job_id, alive
+
+    def is_alive(self, job_id: str) -> bool:
+        try:
+            with open(self.file(job_id, "alive")) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def clear(self, job_id: str) -> None:
+        for kind in ("turn", "hold", "cancel", "alive"):
+            self.file(job_id, kind).unlink(missing_ok=True)
+
+    def join_queue(self, job_id: str, pool: Sequence[str]) -> None:
+        write_atomically(self.file(job_id, "turn"), " ".join(pool))
+
+    def take_gpus(self, job_id: str, pool: Sequence[str], count: int) -> dict[str, int] | None:
+        """Locks by GPU, if it is this job's turn and enough are free. Small jobs do not starve a large one."""
+        if self._someone_is_ahead(job_id, pool):
+            return None
+        taken: dict[str, int] = {}
+        for gpu in pool:
+            lock = os.open(self.folder / f"gpu-{short_hash(gpu)}.lock", os.O_RDWR | os.O_CREAT)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(lock)
+                continue
+            taken[gpu] = lock
+            if len(taken) == count:
+                self.file(job_id, "turn").unlink(missing_ok=True)
+                return taken
+        for lock in taken.values():
+            os.close(lock)
+        return None
+
+    def _someone_is_ahead(self, job_id: str, pool: Sequence[str]) -> bool:
+        for ticket in self.folder.glob("*.turn"):
+            if int(ticket.stem) < int(job_id) and self.is_alive(ticket.stem):
+                try:
+                    if set(ticket.read_text().split()) & set(pool):
+                        return True
+                except FileNotFoundError:
+                    continue
+        return False

@@ -1,0 +1,93 @@
+"""What Slurm knows about jobs: the controller while it remembers them, then accounting."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from hpckit.slurm.commands import SlurmError, call
+
+_SEPARATOR = "\x1f"  # Slurm does not escape `|` in a folder's name or a comment
+_NOTHING = ("", "(null)", "None", "None assigned", "N/A", "Unknown")
+_SQUEUE_FIELDS = ("JobID", "State", "Reason", "exit_code", "SubmitTime", "StartTime", "EndTime")
+_SACCT_FIELDS = ("JobIDRaw", "State", "Reason", "ExitCode", "Submit", "Start", "End")
+_SHARED_FIELDS = ("Partition", "NodeList", "Comment", "WorkDir")
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    reason: str | None
+    exit_code: int | None
+    submitted: int | None
+    started: int | None  # for a waiting job, a forecast
+    ended: int | None  # for an unfinished job, a forecast
+    partition: str | None
+    nodes: str | None
+    comment: str | None
+    workdir: str
+
+
+def my_jobs(cluster: str | None) -> list[Job]:
+    """All of the user's jobs that the controller remembers. Asking by id would make it send every user's."""
+    layout = ",".join(f"{field}:{_SEPARATOR}" for field in _SQUEUE_FIELDS + _SHARED_FIELDS)
+    options = ("--me", "--all", "--states=all", "--noheader", f"--Format={layout}")
+    return list(read_jobs(call("squeue", *options, cluster=cluster)))
+
+
+def accounted_jobs(ids: Iterable[str], cluster: str | None) -> list[Job]:
+    """Every job that has had one of these ids, oldest first. Empty where the site keeps no accounts."""
+    layout = ",".join(_SACCT_FIELDS + _SHARED_FIELDS)
+    options = ("--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={_SEPARATOR}")
+    try:
+        output = call("sacct", *options, f"--format={layout}", f"--jobs={','.join(ids)}", cluster=cluster)
+    except SlurmError as error:
+        if re.search("accounting storage is disabled|sacct cannot be run|[Pp]ermission denied", str(error)):
+            return []
+        raise
+    return sorted(read_jobs(output), key=lambda job: job.submitted or 0)
+
+
+def cancel(ids: Sequence[str], cluster: str | None) -> None:
+    call("scancel", *ids, cluster=cluster)
+
+
+def release(ids: Sequence[str], cluster: str | None) -> None:
+    call("scontrol", "release", ",".join(ids), cluster=cluster)
+
+
+def read_jobs(output: str) -> Iterator[Job]:
+    """Rows of squeue or sacct. Any other line, such as a banner or `CLUSTER: x`, is passed over."""
+    for line in output.split("\n"):
+        cells = line.split(_SEPARATOR)
+        if len(cells) <= len(Job._fields) - 1 or not cells[1].strip():
+            continue
+        reason, code, submitted, started, ended, partition, nodes, comment = (
+            None if cell.strip() in _NOTHING else cell.strip() for cell in cells[2:10]
+        )
+        state = cells[1].split()[0]  # as in `CANCELLED by 1001`
+        times = (_epoch(submitted), _epoch(started), _epoch(ended))
+        yield Job(cells[0].strip(), state, reason, _exit_code(code), *times, partition, nodes, comment, cells[10])
+
+
+def state_in_log(text: str) -> str | None:
+    """How Slurm ended a job, from the line that it adds to the log."""
+    causes = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
+    if ends := re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", text):
+        return causes.get(ends[-1], "CANCELLED")
+    return "OUT_OF_MEMORY" if re.search(r"error: Detected \d+ oom[-_]kill event.*\.batch", text) else None
+
+
+def comparable_path(path: str) -> str:
+    """The accounting database stores quotes as backticks."""
+    return re.sub("[\"']", "`", path)
+
+
+def _epoch(cell: str | None) -> int | None:
+    return int(cell) if cell and cell.isdecimal() else None
+
+
+def _exit_code(cell: str | None) -> int | None:
+    """squeue prints a wait status, sacct `CODE:SIGNAL`. A signal means that the script gave no code."""
+    if match := re.fullmatch(r"([0-9]+):0", cell or ""):
+        return int(match[1])
+    return int(cell) >> 8 if cell and cell.isdecimal() and int(cell) & 0xFFFF00FF == 0 else None

@@ -1,0 +1,70 @@
+"""From an experiment to its frozen code."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+from hpckit.errors import InputError
+from hpckit.files import for_display
+from hpckit.runs.run import Code, Run
+from hpckit.runs.store import Store, Warn
+from hpckit.spec.experiment import Experiment, is_rooted, resolve_path
+from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.project import Source
+from hpckit.spec.secrets import searchable
+from hpckit.staging.listing import Listing
+from hpckit.staging.snapshot import Freezer, is_intact
+
+DEFAULT_INPUTS = ("data", "datasets")
+
+
+def input_paths(experiment: Experiment, source: Source, problems: Problems) -> set[str]:
+    """The inputs that are inside the project, relative to it."""
+    if experiment.inputs is None:
+        usual = [folder / name for folder in (source.project, source.folder) for name in DEFAULT_INPUTS]
+        found = [path for path in usual if os.path.isdir(path) and not source.folder.is_relative_to(path)]
+        return {os.path.relpath(path, source.project) for path in found}
+    paths = set()
+    for typed in experiment.inputs:
+        with problems.at(experiment.where("inputs")):
+            path = resolve_path(typed, source.folder)
+            if not os.path.exists(path):
+                raise BadValue(f"the input {for_display(path)} does not exist. Make it, or take it off the list.")
+            if source.folder.is_relative_to(path):
+                raise BadValue(f"the input {typed} holds the experiment itself. Name the data inside it.")
+            if path.is_relative_to(source.project):
+                paths.add(os.path.relpath(path, source.project))
+            elif not is_rooted(typed):
+                raise BadValue(f"the input {typed} is outside the project. Have the program use its full path.")
+    return paths
+
+
+def freeze(listing: Listing, store: Store, secrets: Mapping[str, str], dry_run: bool, warn: Warn) -> Code:
+    freezer = Freezer(listing, store, searchable(secrets), dry_run)
+    snapshot = freezer.freeze()
+    for path, name in freezer.withheld.items():
+        warn(f"{path} holds the value of the secret {name}, so it is linked, not frozen.")
+    checkout = listing.checkout
+    return Code(
+        snapshot=snapshot,
+        commit=checkout.commit if checkout else None,
+        uncommitted=len(checkout.uncommitted - listing.links.keys() - {".env"}) if checkout else 0,
+        files=len(listing.files),
+        large={path: [status.st_size, status.st_mtime_ns] for path, status in listing.large.items()},
+    )
+
+
+def reuse(run: Run, store: Store, warn: Warn) -> Code:
+    """An earlier run's code, if it is still exactly what that run had."""
+    code = run.record["code"]
+    if not is_intact(folder := store.code(code["snapshot"])):
+        raise InputError(f"The frozen code of {run.id}, {folder}, was changed or removed. Submit from the project.")
+    for path in _changed_large_files(run):
+        warn(f"{path} was linked, not frozen, and it has changed since {run.id} was submitted.")
+    return code
+
+
+def _changed_large_files(run: Run) -> Iterator[str]:
+    for path, then in run.record["code"]["large"].items():
+        file = run.source.project / path
+        if not file.exists() or [file.stat().st_size, file.stat().st_mtime_ns] != then:
+            yield path

@@ -1,0 +1,95 @@
+"""Telling the user, before the job is queued, where the frozen code differs from the live project."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit.files import for_display
+from hpckit.spec.experiment import Experiment, is_path, resolve_path
+from hpckit.spec.project import Source
+from hpckit.spec.units import describe_bytes
+from hpckit.staging.listing import Listing
+
+_MOST_NAMED = 3
+
+
+def describe_gaps(experiment: Experiment, source: Source, listing: Listing) -> Iterator[str]:
+    if listing.large:
+        sizes = [f"{path} ({describe_bytes(status.st_size)})" for path, status in sorted(listing.large.items())]
+        yield (
+            f"Large files are linked, not frozen: {_some(sizes)}. Jobs share them with your project, "
+            "so add any that a job writes to .gitignore."
+        )
+    if listing.live_links:
+        yield f"Links that leave the frozen code stay live, and jobs share them: {_some(sorted(listing.live_links))}."
+    yield from _named_but_left_out(experiment, source, listing)
+    yield from _live_installs(experiment, source, listing)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _named_but_left_out(experiment: Experiment, source: Source, listing: Listing) -> Iterator[str]:
+    whole = [*experiment.vars.values(), *experiment.env.values()]
+    whole += () if isinstance(experiment.run, str) else experiment.run
+    words = re.findall(r"""[^\s"'=:,;|&<>()]+""", "\n".join([experiment.command_text, *whole]))
+    for word in list(dict.fromkeys(words + whole))[:500]:
+        live = os.path.normpath(os.path.join(source.folder, word))
+        path = os.path.relpath(live, source.project)
+        inside = path.split("/")[0] != ".."
+        if word.startswith("/"):
+            if inside and path in listing.files and os.path.splitext(path)[1] in (".py", ".sh"):
+                yield f"{word} is the live file, not the frozen one. Write {os.path.relpath(live, source.folder)}."
+        elif path == "." or listing.has(path) or not _has_content(live):
+            continue
+        elif not inside:
+            yield f"{word} is outside the project, so the job will not find it. Use its full path."
+        elif os.path.basename(path).startswith(".env"):
+            yield f"{word} is never frozen, so the job will not find it. List its names under `secrets`."
+        else:
+            effect = "starts empty in the job" if path in listing.emptied else "is left out of the frozen code"
+            yield f"{word} is ignored, so it {effect}. If the job reads it, list it under `inputs`."
+
+
+def _has_content(path: str) -> bool:
+    with suppress(OSError), os.scandir(path) as entries:
+        return any(True for _ in entries)
+    return os.path.isfile(path)
+
+
+def _live_installs(experiment: Experiment, source: Source, listing: Listing) -> Iterator[str]:
+    replaces_path = isinstance(experiment.run, str) and re.search(r"\bPYTHONPATH=(?!\S*PYTHONPATH)", experiment.run)
+    live = set()
+    for target in _editable_targets(experiment, source):
+        path = os.path.relpath(os.path.realpath(target), source.project)
+        if not (path == "." or listing.has(path) or listing.has(f"{path}.py")):
+            live.add(for_display(Path(target)))
+        elif replaces_path:
+            yield "`run` replaces PYTHONPATH, so the editable install would import live code. Set it under `env`."
+            return
+    if live:
+        yield f"Editable installs outside the frozen code stay live: {_some(sorted(live))}."
+
+
+def _editable_targets(experiment: Experiment, source: Source) -> Iterator[str]:
+    """The folders that the job's environment imports from in place, where it can be told without running it."""
+    named = experiment.venv or experiment.conda
+    if named and not experiment.venv and not is_path(named):
+        return
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    prefix = resolve_path(named, source.folder) if named else Path(active) if active else None
+    for packages in prefix.glob("lib/python3*/site-packages") if prefix else ():
+        with suppress(OSError):
+            for name in os.listdir(packages):
+                if name.endswith(".pth"):
+                    pattern = r"(?m)^(/.*\S)"
+                elif name.startswith("__editable__") and name.endswith(".py"):
+                    pattern = r"': '(/[^']*)'"
+                else:
+                    continue
+                paths = re.findall(pattern, (packages / name).read_text(errors="replace"))
+                yield from (path for path in paths if not path.startswith(str(prefix)))

@@ -1,0 +1,45 @@
+"""Points editable installs of the project at a job's frozen code.
+
+hpckit puts this file on a job's PYTHONPATH as sitecustomize.py. It runs in the user's Python, which may be 3.6.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def frozen(path: str) -> str:
+    """The job's own copy of a path in the live project. Any other path stays as it is."""
+    live = os.environ["HPCKIT_RUN_PROJECT"]
+    tree = os.path.realpath(os.path.join(os.environ["HPCKIT_RUN_DIR"], "work"))
+    relative = os.path.relpath(os.path.realpath(path), live)
+    copy = os.path.realpath(os.path.join(tree, relative))
+    inside = relative.split(os.sep)[0] != os.pardir and (copy + os.sep).startswith(tree + os.sep)
+    return copy if inside and (os.path.exists(copy) or os.path.exists(copy + ".py")) else path
+
+
+def redirect() -> None:
+    # The live entry stays, behind the copy, as it may hold the package's metadata.
+    sys.path[:] = list(dict.fromkeys(path for entry in sys.path for path in (frozen(entry), entry)))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__"):  # setuptools, for a flat layout
+            module.MAPPING.update({package: frozen(path) for package, path in module.MAPPING.items()})
+            for paths in getattr(module, "NAMESPACES", {}).values():
+                paths[:] = map(frozen, paths)
+        elif name == "editables.redirector":  # hatch and pdm, in their exact mode
+            table = module.RedirectingFinder._redirections
+            table.update({package: frozen(path) for package, path in table.items()})
+
+
+def run_shadowed_sitecustomize() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    if "HPCKIT_RUN_PROJECT" in os.environ and "HPCKIT_RUN_DIR" in os.environ:
+        redirect()
+    run_shadowed_sitecustomize()

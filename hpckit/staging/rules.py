@@ -1,0 +1,59 @@
+"""Which paths are ignored: by git's own answer, or by `.gitignore` files where there is no git."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from hpckit.spec.text import read_text
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+
+class Rules(Protocol):
+    """Paths are relative to the project."""
+
+    def includes(self, path: str, is_folder: bool) -> bool: ...
+
+    def inside(self, folder: Path, prefix: str, has_gitignore: bool) -> "Rules": ...
+
+
+class GitRules:
+    def __init__(self, prefix: str, paths: Iterable[str]) -> None:
+        self.paths = {prefix + path for path in paths}
+        for folder in {path.rpartition("/")[0] for path in self.paths}:
+            while folder and folder not in self.paths:
+                self.paths.add(folder)
+                folder = folder.rpartition("/")[0]
+
+    def includes(self, path: str, is_folder: bool) -> bool:
+        return path in self.paths
+
+    def inside(self, folder: Path, prefix: str, has_gitignore: bool) -> Rules:
+        return self
+
+
+class PatternRules:
+    def __init__(self, specs: "Sequence[tuple[str, GitIgnoreSpec]]" = ()) -> None:
+        self.specs = specs  # innermost first
+
+    def includes(self, path: str, is_folder: bool) -> bool:
+        for prefix, spec in self.specs:
+            ignored = spec.check_file(path.removeprefix(prefix) + ("/" if is_folder else "")).include
+            if ignored is not None:
+                return not ignored
+        return True
+
+    def inside(self, folder: Path, prefix: str, has_gitignore: bool) -> Rules:
+        if not has_gitignore or not os.path.isfile(folder / ".gitignore"):
+            return self
+        from pathspec import GitIgnoreSpec
+
+        lines = [line for line in read_text(folder / ".gitignore").split("\n") if _is_pattern(line)]
+        return PatternRules([(prefix, GitIgnoreSpec.from_lines(lines)), *self.specs])
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over a malformed line, where pathspec raises."""
+    return line.strip() != "!" and not line.rstrip().endswith("\\")
