@@ -1,0 +1,71 @@
+"""What is told about a run. Programs rely on the JSON keys, so they are only ever added to."""
+
+import time
+from itertools import islice
+from typing import Any
+
+from hpckit.runs.outputs import outputs
+from hpckit.runs.run import Code, Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+from hpckit.spec.units import plural
+
+MOST_OUTPUTS = 1000
+
+
+def describe(run: Run, status: Status) -> dict[str, Any]:
+    attempt = {
+        "job_id": run.job_id,
+        "state": status.state,
+        "exit_code": status.exit_code,
+        "started": _timestamp(status.started),
+        "ended": _timestamp(status.ended),
+        "nodes": status.nodes,
+    }
+    return {
+        "id": run.id,
+        "uuid": run.record["uuid"],
+        "name": run.record["name"],
+        "cluster": None,  # the run is on this machine's own scheduler
+        "partition": partition(run, status),
+        "job_ids": run.record["job_ids"],
+        "state": status.state,
+        "reason": status.reason,
+        "finished": status.finished,
+        "exit_code": status.exit_code,
+        "submitted": _timestamp(run.record["created"]),
+        "attempts": [attempt] if status.started else [],
+        "dir": str(run.dir),
+        "workdir": str(run.workdir),
+        "log": str(run.log),
+        "script": str(run.script),
+        "project": run.record["project"],
+        "commit": run.record["code"]["commit"],
+        "vars": run.record["experiment"].get("vars", {}),
+        "rerun_of": run.record["rerun_of"],
+    }
+
+
+def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
+    """With what is too costly to find for every run in a list."""
+    code = store.code(run.record["code"]["snapshot"])
+    found = [str(path) for path in islice(outputs(run, code), MOST_OUTPUTS)]
+    return describe(run, status) | {"code": str(code), "outputs": found}
+
+
+def describe_code(code: Code) -> str:
+    if not code["commit"]:
+        return plural(code["files"], "file")
+    changes = f" and {plural(code['uncommitted'], 'uncommitted file')}" if code["uncommitted"] else ""
+    return code["commit"][:7] + changes
+
+
+def partition(run: Run, status: Status) -> str | None:
+    if run.record["scheduler"] == "local":
+        return "local"
+    asked: str | None = run.record["experiment"].get("partition")
+    return status.partition or asked
+
+
+def _timestamp(seconds: float | None) -> str | None:
+    return None if seconds is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

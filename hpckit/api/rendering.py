@@ -1,0 +1,46 @@
+"""The script to commit."""
+
+import difflib
+import os
+from pathlib import Path
+
+from hpckit.api.planning import check_bash
+from hpckit.errors import HpckitError, InputError
+from hpckit.files import write_atomically
+from hpckit.script.render import render_standalone
+from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.problems import Problems
+from hpckit.spec.secrets import find_secrets
+
+_MOST_DIFF_LINES = 20
+
+
+def render(file: Path, overrides: Overrides) -> str:
+    """Reads no personal config, so that colleagues get the same bytes."""
+    experiment, source = load_file(file, overrides)
+    problems = Problems()
+    check_bash(experiment, problems)
+    find_secrets(experiment, source, problems, required=False)
+    problems.raise_if_any()
+    return render_standalone(experiment, source)
+
+
+def write_script(script: str, out: Path) -> None:
+    if out.suffix in (".py", ".yaml", ".yml") or out.is_dir():
+        raise InputError(f"{out} is no place for a bash script. Name a file such as job.sbatch.")
+    if out.exists() and not out.is_file():  # such as /dev/stdout, which a rename would replace
+        out.write_bytes(os.fsencode(script))
+        return
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out.resolve(), script, mode=out.stat().st_mode & 0o777 if out.exists() else 0o666)
+
+
+def check_script(script: str, out: Path) -> None:
+    if not out.is_file():
+        raise HpckitError(f"{out} does not exist. Write it with the same command, without --check.")
+    committed = os.fsdecode(out.read_bytes())
+    if committed != script:
+        changes = list(difflib.unified_diff(committed.splitlines(), script.splitlines(), n=0, lineterm=""))[2:]
+        lines = [line for line in changes if not line.startswith("@@")] or ["(only its line ends differ)"]
+        detail = "\n".join(lines[:_MOST_DIFF_LINES])
+        raise HpckitError(f"{out} is stale:\n{detail}\nUpdate it with the same command, without --check.")

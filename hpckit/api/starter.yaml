@@ -1,0 +1,15 @@
+# Submit with: hpckit submit exp.yaml
+# Only `run` is required. Slurm's own defaults apply to all that is left out.
+run: COMMAND
+
+# vars: {lr: 3e-4}        # use as "$lr" in `run`; change with -s lr=1e-3
+# secrets: [HF_TOKEN]     # names only; the values come from the environment or .env
+
+# partition: gpu          # `local` is this machine
+# gpus: 1                 # or with a type, a100:2
+# cpus: 8
+# mem: 32G
+# time: 4h
+
+# modules: [cuda/12.4]
+# venv: .venv             # or `conda: NAME`

@@ -1,0 +1,51 @@
+"""Setting up a project, and the user's storage."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from hpckit.errors import InputError
+from hpckit.files import write_atomically
+from hpckit.runs.store import Store
+from hpckit.spec.config import storage_path, user_file
+from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.settings import mapping
+from hpckit.spec.text import read_text
+from hpckit.spec.yamltree import read_yaml
+
+_USUAL_PROGRAMS = ("train.py", "main.py", "run.py")
+
+
+def write_starter(file: Path) -> bool:
+    """False if the file exists already: it is left as it is."""
+    if os.path.lexists(file):
+        return False
+    program = next((name for name in _USUAL_PROGRAMS if (file.parent / name).is_file()), None)
+    command = f"python3 {program}" if program else 'echo "Hello from $HOSTNAME"'
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, Path(__file__).with_name("starter.yaml").read_text().replace("COMMAND", command))
+    return True
+
+
+def set_storage(typed: str) -> None:
+    """Change one line of the user's config, so that their comments and other settings survive."""
+    typed = typed if typed.startswith(("~", "$")) else os.path.abspath(typed)
+    file = user_file().resolve()
+    try:
+        folder = storage_path(typed)
+        entries = mapping(read_yaml(file, Problems()), "storage: /data/$USER/hpckit") if file.exists() else {}
+    except BadValue as error:
+        raise InputError(f"--storage: {error}") from None
+    text = read_text(file) if file.exists() else ""
+    line = f"storage: {json.dumps(typed, ensure_ascii=False)}"
+    if "storage" in entries:
+        text, changed = re.subn(r"(?m)^storage:[ \t]*[^\s|>#].*$", lambda _: line, text)
+    else:
+        changed = not entries or re.search(rf"(?m)^{re.escape(next(iter(entries)))}:", text) is not None
+        text = f"{text.rstrip()}\n{line}\n".lstrip("\n")
+    if not changed:
+        raise InputError(f"{file} is laid out in a way that hpckit cannot edit safely. Set `{line}` there by hand.")
+    Store(folder).create()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, text)

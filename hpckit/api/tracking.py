@@ -1,0 +1,119 @@
+"""Finding runs, learning their states, waiting for them and ending them."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from hpckit.api import Progress
+from hpckit.errors import HpckitError
+from hpckit.runs.lookup import find_run
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+from hpckit.schedulers.base import Scheduler
+from hpckit.schedulers.choose import open_scheduler
+from hpckit.spec.config import load_config
+from hpckit.spec.problems import Problems
+
+RECENTLY_ENDED = 10  # how many ended runs `ps` shows
+LONGEST_POLL = 30  # seconds between queries, once they have backed off
+_CANCEL_PATIENCE = 15  # seconds
+
+Statuses = dict[str, Status]  # by run id
+
+
+def open_store() -> Store:
+    problems = Problems()
+    config = load_config(problems)
+    problems.raise_if_any()
+    return Store(config.storage)
+
+
+def find_runs(store: Store, typed: Sequence[str]) -> list[Run]:
+    """With nothing typed, this project's newest run."""
+    runs = [find_run(store, name) for name in typed] or [find_run(store, None)]
+    return list({run.id: run for run in runs}.values())
+
+
+def statuses(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
+    return _refresh(_by_scheduler(store, runs, progress), runs)
+
+
+def list_runs(store: Store, everything: bool, progress: Progress) -> list[tuple[Run, Status]]:
+    """Oldest first: all runs, or those that are unfinished or among the last to end."""
+    marked = store.recent_ids()
+    runs = store.load(store.ids() if everything else marked, progress.warn)
+    known = statuses(store, runs, progress)
+    ended = sorted((run for run in runs if run.outcome), key=lambda run: known[run.id].ended or run.record["created"])
+    older = {run.id for run in ended[:-RECENTLY_ENDED]}
+    for run_id in marked:
+        if run_id in older or (run_id not in known and not (store.runs / run_id).exists()):
+            store.unmark_recent(run_id)
+    return [(run, known[run.id]) for run in runs if everything or run.id not in older]
+
+
+def watch(store: Store, runs: Sequence[Run], progress: Progress) -> Iterator[Statuses]:
+    """The statuses, again and again until all have finished.
+
+    The scheduler is asked ever more rarely. In between, the jobs' own notes show at once when one has ended.
+    """
+    known = statuses(store, runs, progress)
+    started = asked = time.monotonic()
+    pause, ended = 1.0, 0
+    while waiting := [run for run in runs if not run.outcome]:
+        yield known
+        time.sleep(min(0.1 + (time.monotonic() - started) / 60, 1) * (1 + len(waiting) / 20))
+        finished = len(runs) - len(waiting)
+        if (noted := finished + sum(run.events().has_ended for run in waiting)) > ended:
+            pause, ended = 0.2, noted
+        if time.monotonic() - asked >= pause:
+            known = statuses(store, runs, progress)
+            asked, pause = time.monotonic(), min(pause * 2, LONGEST_POLL)
+    yield known
+
+
+def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
+    """Gives the jobs a little time to end, so that the result is usually their last state."""
+    groups = _by_scheduler(store, runs, progress)
+    _refresh(groups, runs)
+    failures = []
+    for scheduler, group in groups:
+        try:
+            scheduler.cancel([run for run in group if not run.outcome])
+        except HpckitError as error:
+            failures.append(str(error))
+    if failures:
+        raise HpckitError("\n".join(failures))
+    deadline = time.monotonic() + _CANCEL_PATIENCE
+    for known in watch(store, runs, progress):
+        if time.monotonic() > deadline:
+            return known
+    return known
+
+
+def release(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
+    groups = _by_scheduler(store, runs, progress)
+    known = _refresh(groups, runs)
+    if late := [f"{run.id} is {known[run.id].state}, not held." for run in runs if known[run.id].state != "PENDING"]:
+        raise HpckitError("\n".join(late))
+    for scheduler, group in groups:
+        scheduler.release(group)
+    return statuses(store, runs, progress)
+
+
+def _by_scheduler(store: Store, runs: Sequence[Run], progress: Progress) -> list[tuple[Scheduler, list[Run]]]:
+    """Finished runs are left out: nobody is asked about them again."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        if not run.outcome:
+            groups.setdefault(run.record["scheduler"], []).append(run)
+    return [(open_scheduler(name, store, progress.warn), group) for name, group in groups.items()]
+
+
+def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run]) -> Statuses:
+    known: Statuses = {}
+    for scheduler, group in groups:
+        known |= scheduler.statuses(group)
+        for run in group:
+            if known[run.id].finished:
+                run.settle(known[run.id])
+    return {run.id: run.outcome or known[run.id] for run in runs}

@@ -1,0 +1,25 @@
+import click
+
+from hpckit.cli.options import json_option, run_argument
+
+
+@click.command()
+@run_argument(many=True, required=True)
+@json_option
+def cancel(typed: tuple[str, ...], as_json: bool) -> None:
+    """End runs, waiting or running.
+
+    The program gets TERM, and a little later KILL. Its log and outputs stay.
+
+    \b
+    Examples:
+      hpckit cancel dit-1
+      hpckit cancel dit-2 412
+    """
+    from hpckit.api import tracking
+    from hpckit.cli import output
+
+    store, terminal = tracking.open_store(), output.Terminal()
+    runs = tracking.find_runs(store, typed)
+    known = tracking.cancel(store, runs, terminal)
+    output.print_runs(runs, known, as_json)

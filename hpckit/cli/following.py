@@ -1,0 +1,51 @@
+"""Waiting for runs at a terminal, with or without their logs."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from hpckit.api import tracking
+from hpckit.cli import output
+from hpckit.runs.logs import LogReader
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+
+
+def wait_for(
+    store: Store, runs: Sequence[Run], terminal: output.Terminal, logs: Sequence[LogReader] = (), err: bool = False
+) -> tracking.Statuses:
+    """`logs` go with `runs`, and are printed as they grow: to stderr if `err` is set."""
+    printed = None
+    try:
+        for known in tracking.watch(store, runs, terminal):
+            for run in runs:
+                _explain_wait(run, known[run.id], terminal)
+            for run, log in zip(runs, logs, strict=False):
+                for block in log.new_bytes():
+                    if len(runs) > 1 and printed is not run:
+                        click.echo(f"{chr(10) if printed else ''}==> {run.id} <==", err=err)
+                    printed = run
+                    write_bytes(block, err)
+    except KeyboardInterrupt:
+        if unfinished := [run for run in runs if not run.outcome]:
+            click.echo(f"\nStopped watching. To end the job too: {output.command_for('cancel', *unfinished)}", err=True)
+        raise
+    return known
+
+
+def write_bytes(block: bytes, err: bool = False) -> None:
+    stream = (sys.stderr if err else sys.stdout).buffer
+    stream.write(block)
+    stream.flush()
+
+
+def exit_by_outcome(known: tracking.Statuses) -> None:
+    click.get_current_context().exit(0 if all(status.state == "COMPLETED" for status in known.values()) else 1)
+
+
+def _explain_wait(run: Run, status: Status, terminal: output.Terminal) -> None:
+    if status.state == "PENDING" and status.reason:
+        fix = f". Start it with: {output.command_for('release', run)}" if status.reason == "JobHeldUser" else ""
+        terminal.step("queue", f"{run.id} is waiting ({status.reason}){fix}")

@@ -1,0 +1,45 @@
+import click
+
+from hpckit.cli.options import json_option, run_argument
+
+_MOST_JSON_BYTES = 10 * 1024**2
+
+
+@click.command()
+@run_argument()
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends. Exit 1 unless it completed.")
+@click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start with the last N lines.")
+@json_option
+def logs(typed: str | None, follow: bool, tail: int | None, as_json: bool) -> None:
+    """Print a run's log.
+
+    Left out, RUN is this project's newest run. Ctrl-C stops following, not the job.
+
+    \b
+    Examples:
+      hpckit logs -f
+      hpckit logs dit-1 --tail 50
+    """
+    from hpckit.api import tracking
+    from hpckit.cli import following, output
+    from hpckit.runs.logs import LogReader
+
+    if follow and as_json:
+        raise click.UsageError("--json prints once, so it cannot follow. Use `hpckit wait` first.")
+    store, terminal = tracking.open_store(), output.Terminal()
+    (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    reader = LogReader(run.log, tail)
+    if follow:
+        known = following.wait_for(store, [run], terminal, [reader])
+        click.echo(output.summary(run, known[run.id]), err=True)
+        following.exit_by_outcome(known)
+    elif not run.log.exists():
+        status = tracking.statuses(store, [run], terminal)[run.id]
+        click.echo(f"{output.summary(run, status)}: it has no log{'' if status.finished else ' yet'}.", err=True)
+    if as_json:
+        if run.log.exists() and run.log.stat().st_size - reader.offset > _MOST_JSON_BYTES:
+            raise click.UsageError("--json gives at most 10 MB of a log. Add --tail N, or read the file.")
+        text = b"".join(reader.new_bytes()).decode(errors="replace")
+        output.print_json({"id": run.id, "log": str(run.log), "text": text})
+    for block in reader.new_bytes() if not as_json else ():
+        following.write_bytes(block)

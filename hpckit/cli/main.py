@@ -1,0 +1,69 @@
+"""The command group, and the one place where an error becomes a message."""
+
+import importlib
+import io
+import sys
+from typing import Any
+
+import click
+
+from hpckit import __version__
+from hpckit.errors import HpckitError, explain_os_error
+
+COMMANDS = ("init", "submit", "render", "rerun", "ps", "show", "logs", "wait", "release", "cancel", "completion")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"hpckit.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from hpckit.spec.problems import did_you_mean
+
+            guess = {"status": "ps", "run": "submit", "kill": "cancel"}.get(args[0]) or did_you_mean(args[0], COMMANDS)
+            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {guess}?" if guess else ""))
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HpckitError as error:
+            click.echo(str(error), err=True)
+            ctx.exit(error.exit_code)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            click.echo(explain_os_error(error), err=True)
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="hpckit")
+def hpckit() -> None:
+    """Run experiments on Slurm, or on this machine where there is none.
+
+    \b
+    Examples:
+      hpckit init                    write exp.yaml
+      hpckit submit exp.yaml         freeze the code and queue a job
+      hpckit logs -f                 follow it
+      hpckit ps                      see all your runs
+    """
+
+
+def run() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a file's name need not be valid text
+    hpckit(prog_name="hpckit")

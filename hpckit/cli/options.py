@@ -1,0 +1,75 @@
+"""Flags and arguments that several commands share, so that each means the same everywhere."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from hpckit.spec.load import Overrides
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def override_options(command: F) -> F:
+    """The flags that change an experiment. `overrides` collects them."""
+    options = (
+        click.option("-n", "--name", metavar="NAME", help="Name the run."),
+        click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var."),
+        click.option("-p", "--partition", metavar="NAME", help="A Slurm partition, or `local` for this machine."),
+        click.option("--gpu", "--gpus", "gpus", metavar="[TYPE:]N", help="GPUs per node."),
+        click.option("--cpus", metavar="N", help="CPUs per node."),
+        click.option("--mem", metavar="SIZE", help="Memory per node, such as 64G."),
+        click.option("--time", metavar="LIMIT", help="Time limit, such as 90m, 6h or 2-00:00:00."),
+        click.option("--nodes", metavar="N", help="Number of nodes."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def overrides(flags: Mapping[str, Any]) -> "Overrides":
+    from hpckit.spec.load import Overrides
+
+    return Overrides({key: flags[key] for key in _KEY_FLAGS if flags[key] is not None}, flags["assignments"])
+
+
+def launch_options(command: F) -> F:
+    """The flags of every command that queues a job. `queueing.queue` acts on them."""
+    options = (
+        click.option("--hold", is_flag=True, help="Queue it, but do not start until `hpckit release`."),
+        click.option(
+            "--after", metavar="RUN", multiple=True, shell_complete=complete_run, help="Start once RUN has completed."
+        ),
+        click.option("--dry-run", is_flag=True, help="Check everything and print the script; submit nothing."),
+        click.option("--wait", is_flag=True, help="Wait for the end. Exit 1 unless the run completed."),
+        click.option("-f", "--follow", is_flag=True, help="Like --wait, and print the log as it grows."),
+        json_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def run_argument(many: bool = False, required: bool = False) -> Callable[[F], F]:
+    metavar = ("RUN" if required else "[RUN]") + ("..." if many else "")
+    return click.argument(
+        "typed", metavar=metavar, nargs=-1 if many else 1, required=required, shell_complete=complete_run
+    )
+
+
+def complete_run(ctx: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    """Names and ids, from the folders alone: a Tab never calls Slurm."""
+    from hpckit.api.tracking import open_store
+    from hpckit.errors import HpckitError
+
+    try:
+        ids = open_store().ids()
+    except (HpckitError, OSError):
+        return []
+    names = {run_id.rpartition("-")[0] for run_id in ids}
+    return sorted(word for word in (*names, *ids) if word.startswith(start))

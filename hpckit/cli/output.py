@@ -1,0 +1,104 @@
+"""Printing: results to stdout, progress and warnings to stderr."""
+
+import json
+import shlex
+import time
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from hpckit.api.describing import describe
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.units import describe_bytes, describe_duration, plural
+
+_COLOURS = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": None}
+
+
+class Terminal:
+    """A `Progress` that says each thing once, however often it is polled for."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def step(self, label: str, text: str) -> None:
+        line = f"{label:<6} {text}"
+        if line not in self._said:
+            self._said.add(line)
+            click.echo(line, err=True)
+
+    def warn(self, text: str) -> None:
+        self.step(click.style("note  ", fg="yellow"), text.replace("\n", "\n       "))
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_runs(runs: Sequence[Run], known: Mapping[str, Status], as_json: bool) -> None:
+    if as_json:
+        print_json([describe(run, known[run.id]) for run in runs])
+    else:
+        click.echo("\n".join(summary(run, known[run.id]) for run in runs))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        click.echo("  ".join(cells).rstrip())
+
+
+def _width(text: str) -> int:
+    text = click.unstyle(text)
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def state(status: Status) -> str:
+    return click.style(status.state, fg=_COLOURS.get(status.state, "red" if status.finished else None))
+
+
+def detail(status: Status) -> str:
+    return status.reason or (f"exit code {status.exit_code}" if status.exit_code else "")
+
+
+def summary(run: Run, status: Status) -> str:
+    """Such as `dit-1  FAILED after 14m 02s (exit code 1)`."""
+    took = f" {'after' if status.finished else 'for'} {elapsed(status)}" if elapsed(status) else ""
+    return f"{run.id}  {state(status)}{took}" + (f" ({detail(status)})" if detail(status) else "")
+
+
+def elapsed(status: Status) -> str:
+    end = status.ended if status.finished else time.time()
+    return span(end - status.started) if status.started and end else ""
+
+
+def span(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24}d {hours % 24:02}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def resources(experiment: Experiment) -> str:
+    """What was asked for, such as `1 GPU, 16 GB, 10 hours`."""
+    gpus = experiment.gpus
+    per_node = [
+        plural(gpus.number, f"{gpus.type or ''} GPU".lstrip()) if gpus and gpus.number else "",
+        plural(experiment.cpus, "CPU") if experiment.cpus else "",
+        describe_bytes(experiment.mem * 1024**2) if experiment.mem else "all memory" if experiment.mem == 0 else "",
+    ]
+    text = ", ".join(filter(None, per_node))
+    if (experiment.nodes or 1) > 1:
+        text = f"{experiment.nodes} nodes" + (f", each with {text}" if text else "")
+    return ", ".join(filter(None, [text, "" if experiment.time is None else describe_duration(experiment.time)]))
+
+
+def command_for(verb: str, *runs: Run) -> str:
+    return f"hpckit {verb} {shlex.join(run.id for run in runs)}"

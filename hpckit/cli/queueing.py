@@ -1,0 +1,85 @@
+"""The part of `submit` and `rerun` that is the same: queue, say what happened, and perhaps wait."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import click
+
+from hpckit.api import submitting, tracking
+from hpckit.api.describing import describe, partition
+from hpckit.api.planning import Options, Plan
+from hpckit.cli import following, output
+from hpckit.errors import HpckitError, InputError, explain_os_error
+from hpckit.runs.logs import LogReader
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.schedulers.base import Unconfirmed
+
+
+def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flags: Mapping[str, Any]) -> None:
+    terminal, as_json = output.Terminal(), flags["as_json"]
+    waits = flags["wait"] or flags["follow"]
+    runs: list[Run] = []
+
+    def announce(run: Run) -> None:
+        runs.append(run)
+        terminal.step("output", str(run.workdir))
+        click.echo(_queued(run, flags["hold"], hint=not waits), err=as_json)
+
+    try:
+        plans = make_plans(Options(flags["hold"], flags["after"], flags["dry_run"]), terminal)
+        if flags["dry_run"]:
+            _print_previews(plans, as_json)
+            return
+        submitting.submit(plans, announce)
+    except BrokenPipeError:
+        raise
+    except (HpckitError, OSError, KeyboardInterrupt) as error:
+        if as_json and runs:
+            output.print_json([describe(run, Status("PENDING")) for run in runs])
+        raise _with_tally(error, runs) from None
+
+    store = plans[0].store
+    if waits:
+        logs = [LogReader(run.log) for run in runs] if flags["follow"] else []
+        known = following.wait_for(store, runs, terminal, logs, err=as_json)
+        for run in runs:
+            click.echo(output.summary(run, known[run.id]), err=as_json or flags["follow"])
+    elif as_json:
+        known = tracking.statuses(store, runs, terminal)
+    if as_json:
+        output.print_json([describe(run, known[run.id]) for run in runs])
+    if waits:
+        following.exit_by_outcome(known)
+
+
+def _queued(run: Run, held: bool, hint: bool) -> str:
+    where, asked = partition(run, Status("PENDING")), output.resources(run.experiment)
+    line = f"{run.id}  job {run.job_id}" + (f" on {where}" if where else "") + (f": {asked}." if asked else ".")
+    if run.record["after"]:
+        line += f" It starts after {', '.join(run.record['after'])}."
+    if hint and held:
+        return f"{line} Held; start it: {output.command_for('release', run)}"
+    return f"{line} Follow it: {output.command_for('logs -f', run)}" if hint else line
+
+
+def _print_previews(plans: Sequence[Plan], as_json: bool) -> None:
+    previews = [(plan, *submitting.preview(plan)) for plan in plans]
+    if as_json:
+        output.print_json([{"id": id_, "name": plan.experiment.name, "text": text} for plan, id_, text in previews])
+    else:
+        following.write_bytes(os.fsencode("\n".join(text for _, _, text in previews)))
+    click.echo("This was a dry run. Nothing was submitted.", err=True)
+
+
+def _with_tally(error: BaseException, runs: Sequence[Run]) -> BaseException:
+    """The error, with a line on what is in the queue all the same."""
+    tally = f"Submitted before that: {', '.join(run.id for run in runs)}." if runs else "Nothing was submitted."
+    if isinstance(error, KeyboardInterrupt):
+        click.echo(f"Interrupted. {tally}", err=True)
+        return error
+    if isinstance(error, Unconfirmed) and not runs:
+        return error
+    kind = InputError if isinstance(error, InputError) and not runs else HpckitError
+    return kind(f"{explain_os_error(error) if isinstance(error, OSError) else error}\n{tally}")

@@ -1,0 +1,22 @@
+import click
+
+from hpckit.cli.options import json_option, run_argument
+
+
+@click.command()
+@run_argument(many=True)
+@json_option
+def release(typed: tuple[str, ...], as_json: bool) -> None:
+    """Let runs that were submitted with --hold start.
+
+    \b
+    Examples:
+      hpckit release
+      hpckit release dit-1 dit-2
+    """
+    from hpckit.api import tracking
+    from hpckit.cli import output
+
+    store = tracking.open_store()
+    runs = tracking.find_runs(store, typed)
+    output.print_runs(runs, tracking.release(store, runs, output.Terminal()), as_json)

@@ -1,0 +1,25 @@
+from typing import Any
+
+import click
+
+from hpckit.cli.options import launch_options, override_options, overrides, run_argument
+
+
+@click.command()
+@run_argument()
+@override_options
+@launch_options
+def rerun(typed: str | None, **flags: Any) -> None:
+    """Repeat a run, with the code that was frozen for it.
+
+    The new run has its own id and folder. Flags change its settings; edits to the project do not.
+
+    \b
+    Examples:
+      hpckit rerun dit-1
+      hpckit rerun dit-1 --mem 32G -s seed=2
+    """
+    from hpckit.api.planning import plan_rerun
+    from hpckit.cli.queueing import queue
+
+    queue(lambda options, progress: [plan_rerun(typed, overrides(flags), options, progress)], flags)

@@ -1,0 +1,57 @@
+import os
+import shlex
+import time
+
+import click
+
+from hpckit.cli.options import json_option, run_argument
+
+_MOST_OUTPUTS = 10
+
+
+@click.command()
+@run_argument()
+@json_option
+def show(typed: str | None, as_json: bool) -> None:
+    """Show a run's state, settings and outputs.
+
+    RUN is an id, a name (its newest run) or a job id. Left out, it is this project's newest run.
+
+    \b
+    Examples:
+      hpckit show
+      hpckit show dit-1 --json
+    """
+    from hpckit.api import tracking
+    from hpckit.api.describing import describe_code, describe_fully
+    from hpckit.cli import output
+
+    store = tracking.open_store()
+    (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    status = tracking.statuses(store, [run], output.Terminal())[run.id]
+    facts = describe_fully(store, run, status)
+    if as_json:
+        output.print_json(facts)
+        return
+
+    experiment = run.experiment
+    written = [path + "/" * os.path.isdir(path) for path in facts["outputs"]]
+    if len(written) > _MOST_OUTPUTS:
+        written[_MOST_OUTPUTS:] = ["and more"]
+    rows = {
+        "job": ", ".join(filter(None, [run.job_id, facts["partition"], status.nodes])),
+        "asked for": output.resources(experiment),
+        "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.record["created"])),
+        "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
+        "vars": " ".join(f"{name}={shlex.quote(value)}" for name, value in experiment.vars.items()),
+        "code": f"{describe_code(run.record['code'])}, from {run.record['project']}",
+        "rerun of": run.record["rerun_of"],
+        "script": facts["script"],
+        "log": facts["log"],
+        "workdir": facts["workdir"],
+        "outputs": "\n".join(written) or ("none" if status.finished else "none yet"),
+    }
+    click.echo(output.summary(run, status))
+    for label, text in rows.items():
+        if text:
+            click.echo(f"{label:<10} " + text.replace("\n", "\n" + " " * 11))

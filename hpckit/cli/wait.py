@@ -1,0 +1,26 @@
+import click
+
+from hpckit.cli.options import json_option, run_argument
+
+
+@click.command()
+@run_argument(many=True)
+@json_option
+def wait(typed: tuple[str, ...], as_json: bool) -> None:
+    """Wait for runs to end.
+
+    Exits 0 if all completed, and 1 if not. Left out, RUN is this project's newest run.
+
+    \b
+    Examples:
+      hpckit wait
+      hpckit wait dit-1 dit-2 && python compare.py
+    """
+    from hpckit.api import tracking
+    from hpckit.cli import following, output
+
+    store = tracking.open_store()
+    runs = tracking.find_runs(store, typed)
+    known = following.wait_for(store, runs, output.Terminal())
+    output.print_runs(runs, known, as_json)
+    following.exit_by_outcome(known)
