@@ -1,5 +1,6 @@
 # Submit with: hpckit submit exp.yaml
 # Only `run` is required. Slurm's own defaults apply to all that is left out.
+name: NAME
 run: COMMAND
 
 # vars: {lr: 3e-4}        # use as "$lr" in `run`; change with -s lr=1e-3
@@ -12,4 +13,4 @@ run: COMMAND
 # time: 4h
 
 # modules: [cuda/12.4]
-# venv: .venv             # or `conda: NAME`
+# venv: .venv             # or `conda: my-env`

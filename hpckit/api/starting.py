@@ -12,6 +12,7 @@ from hpckit.spec.config import storage_path, user_file
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.settings import mapping
 from hpckit.spec.text import read_text
+from hpckit.spec.values import name_from
 from hpckit.spec.yamltree import read_yaml
 
 _USUAL_PROGRAMS = ("train.py", "main.py", "run.py")
@@ -24,7 +25,10 @@ def write_starter(file: Path) -> bool:
     program = next((name for name in _USUAL_PROGRAMS if (file.parent / name).is_file()), None)
     command = f"python3 {program}" if program else 'echo "Hello from $HOSTNAME"'
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, Path(__file__).with_name("starter.yaml").read_text().replace("COMMAND", command))
+    name = name_from(file.parent.resolve().name)
+    name = name if re.fullmatch(r"\w[\w.-]*", name) else json.dumps(name, ensure_ascii=False)
+    starter = Path(__file__).with_name("starter.yaml").read_text()
+    write_atomically(file, starter.replace("run: COMMAND", f"run: {command}").replace("name: NAME", f"name: {name}"))
     return True
 
 

@@ -4,12 +4,12 @@ from hpckit.script.quoting import directive_value
 from hpckit.spec.experiment import LOCAL, Experiment
 
 
-def directives(experiment: Experiment, log: str, folder: str | None = None) -> list[str]:
+def directives(experiment: Experiment, name: str | None, log: str, folder: str | None = None) -> list[str]:
     """`log` is an sbatch file pattern: see `literal_pattern`."""
     extra = dict(experiment.sbatch)
     gres = [_gpu_gres(experiment), extra.pop("gres", None)]
     options = {
-        "job-name": experiment.name,
+        "job-name": name,
         "partition": None if experiment.partition == LOCAL else experiment.partition,
         "account": experiment.account,
         "qos": experiment.qos,
@@ -26,8 +26,8 @@ def directives(experiment: Experiment, log: str, folder: str | None = None) -> l
         "no-requeue": True,
     }
     return [
-        f"--{name}" if value is True else f"--{name}={directive_value(str(value))}"
-        for name, value in options.items()
+        f"--{option}" if value is True else f"--{option}={directive_value(str(value))}"
+        for option, value in options.items()
         if value is not None
     ]
 

@@ -36,13 +36,19 @@ class RunPaths(NamedTuple):
 
 def render_standalone(experiment: Experiment, source: Source) -> str:
     """The script to commit: it depends on the project's files alone."""
-    log = f"{literal_pattern(experiment.name)}-%j.out"
-    return _render(experiment, source, None, directives(experiment, log))
+    name = None if _is_named_after_the_clone(experiment, source) else experiment.name
+    return _render(experiment, source, None, directives(experiment, name, f"{literal_pattern(name or 'slurm')}-%j.out"))
 
 
 def render_submitted(experiment: Experiment, source: Source, run: RunPaths) -> str:
     # sbatch joins a relative log to the folder before it replaces %j, so the path is given whole.
-    return _render(experiment, source, run, directives(experiment, literal_pattern(str(run.log)), str(run.dir)))
+    lines = directives(experiment, experiment.name, literal_pattern(str(run.log)), str(run.dir))
+    return _render(experiment, source, run, lines)
+
+
+def _is_named_after_the_clone(experiment: Experiment, source: Source) -> bool:
+    """Each user calls a clone what they like, so such a name is left for the script to find."""
+    return not experiment.where("name") and source.subfolder == "." and bool(source.file and source.file.stem == "exp")
 
 
 def _render(experiment: Experiment, source: Source, run: RunPaths | None, lines: list[str]) -> str:
@@ -55,12 +61,17 @@ def _render(experiment: Experiment, source: Source, run: RunPaths | None, lines:
         return "$PWD/" + quoting.word(path.removeprefix("./"))
 
     conda, venv, command = experiment.conda, experiment.venv, experiment.run
-    texts = [experiment.name, *experiment.vars.values(), *experiment.env.values()]
+    texts = [
+        experiment.name if run or experiment.where("name") else "",
+        *experiment.vars.values(),
+        *experiment.env.values(),
+    ]
     texts += () if isinstance(command, str) else command
     template = _environment().get_template("job.sh.j2")
     return template.render(
         exp=experiment,
         run=run,
+        unnamed=_is_named_after_the_clone(experiment, source),
         directives=lines,
         file_name=source.file.name if source.file else "",
         subfolder=source.subfolder,

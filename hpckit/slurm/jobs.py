@@ -78,8 +78,8 @@ def state_in_log(text: str) -> str | None:
 
 
 def comparable_path(path: str) -> str:
-    """The accounting database stores quotes as backticks."""
-    return re.sub("[\"']", "`", path)
+    """The accounting database stores quotes as backticks, and `?` for what its character set lacks."""
+    return re.sub("[^ -~]|[\"'`]", "?", path)
 
 
 def _epoch(cell: str | None) -> int | None:

@@ -134,6 +134,8 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
         message = "this line is indented with a tab. Use spaces."
     elif re.search(r"[\u00a0\u3000]", line):
         message = "this line holds a no-break space, as text pasted from a page does. Retype its spaces."
+    elif "nesting" in problem:
+        message = f"this is nested more than {MAX_DEPTH} deep. Flatten it."
     elif "escape" in problem or "hexdecimal" in problem or "hexadecimal" in problem:
         message = "a backslash in double quotes starts an escape. Use single quotes, or double the backslash."
     elif "quoted scalar" in context:

@@ -1,0 +1,81 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+from support.minicluster import MiniCluster  # noqa: E402
+from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def shared_folder():
+    """A folder that the test cluster's nodes see."""
+    ping = ["scontrol", "ping"]
+    up = os.getuid() == 0 and SLURM_CONF.exists()
+    up = up and not subprocess.run(ping, env=os.environ | {"SLURM_CONF": SLURM_CONF}, capture_output=True).returncode
+    need(up, "real Slurm: run tests/run as root on Debian")
+    folder = Path(tempfile.mkdtemp(dir=CLUSTER / "data"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folder_in(parent):
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    folder.chmod(0o755)
+    return folder
+
+
+@pytest.fixture
+def slurm(shared_folder):
+    """An ordinary user on the test cluster's login node."""
+    site = Site(_folder_in(shared_folder), "researcher", SLURM_CONF)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def colleague(shared_folder):
+    """Another user of the cluster, who has no hpckit."""
+    site = Site(_folder_in(shared_folder), "colleague", SLURM_CONF)
+    site.env["PATH"] = "/usr/bin:/bin"
+    del site.env["HPCKIT_STORAGE"]
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def local(tmp_path):
+    """Whoever runs the tests, on a machine with no Slurm configured."""
+    site = Site(tmp_path.resolve())
+    site.env["CUDA_VISIBLE_DEVICES"] = ""
+    yield site
+    site.close()
+
+
+@pytest.fixture(params=["local", "slurm"])
+def site(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def mini(request, shared_folder):
+    """An ordinary user of a cluster that belongs to this test alone, as `mini.cluster`."""
+    root = _folder_in(shared_folder)
+    cluster = MiniCluster(_folder_in(shared_folder) / "slurm", min_job_age=getattr(request, "param", 300))
+    site = Site(root, "researcher", cluster.conf)
+    site.cluster = cluster
+    try:
+        cluster.start()
+        yield site
+    finally:
+        cluster.stop()

@@ -1,0 +1,164 @@
+"""The command line itself: help, refusals, naming runs, completion."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support.site import need
+
+from hpckit.cli.main import COMMANDS
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples(local, command):
+    assert f"Examples:\n    hpckit {command}" in local.hpckit(command, "--help").stdout
+
+
+def test_a_misspelt_command(local):
+    assert "Did you mean submit?" in local.refused("sumbit")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["--help"], {"yaml", "jinja2", "psutil", "hpckit.api"}),
+        (["ps"], {"jinja2", "psutil", "hpckit.staging"}),
+        (["submit", "--hold", "--", "true"], {"psutil", "dotenv", "pathspec", "difflib", "importlib.resources"}),
+    ],
+)
+def test_imports_stay_light(slurm, arguments, unwanted):
+    report = slurm.call(sys.executable, "-X", "importtime", "-m", "hpckit", *arguments).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "click" in imported
+    assert not imported & unwanted
+
+
+def test_init_writes_a_file_that_runs(local):
+    local.write({"train.py": "print('trained')"})
+    assert local.json("init")["created"]
+    assert local.finish()["text"] == "trained\n"
+    local.write({"exp.yaml": "mine"})
+    local.hpckit("init", "-y")
+    assert (local.project / "exp.yaml").read_text() == "mine"
+
+
+def test_init_sets_storage_and_keeps_the_rest_of_the_config(local):
+    del local.env["HPCKIT_STORAGE"]
+    local.write({".config/hpckit/config.yaml": "# mine\ndefaults:\n  cpus: 2"}, local.home)
+    for name in ("first", "with # and ' in it"):
+        assert local.json("init", "--storage", local.root / name)["storage"] == str(local.root / name)
+    assert (local.home / ".config/hpckit/config.yaml").read_text().startswith("# mine\ndefaults:\n  cpus: 2\n")
+
+
+def test_every_file_is_checked_before_any_is_submitted(local):
+    local.write({"good.yaml": "run: 'true'", "a.yaml": "run: x\nmem: lots", "b.yaml": "run: x\n\ntme: 1"})
+    lines = local.refused("submit", "good.yaml", "a.yaml", "b.yaml", "god.yaml").splitlines()
+    assert [line.split()[0] for line in lines] == ["a.yaml:2:", "b.yaml:3:", "god.yaml:", "Nothing"]
+    assert "Did you mean good.yaml?" in lines[2]
+    assert not local.storage.exists()
+    assert [run["id"] for run in local.json("submit", "good.yaml", "good.yaml", "--wait")] == ["good-1", "good-2"]
+
+
+def test_what_would_fail_after_the_wait_is_refused_now(local):
+    local.write(
+        {"exp.yaml": "run: echo 'open\nvenv: gone\nsecrets: [HF_TOKEN]\ninputs: [nothing]", ".env": b"\nHF TOKEN"}
+    )
+    lines = local.refused("submit").splitlines()
+    assert [line.split()[0] for line in lines] == [*(f"exp.yaml:{n}:" for n in range(1, 5)), "Nothing"]
+    assert ".env:2 is not NAME=value" in lines[2]
+
+
+def test_a_secrets_value_is_refused_where_it_would_be_stored(local):
+    local.env["TOKEN"] = "hunter2-hunter2"
+    local.write({"exp.yaml": "run: x\nvars: {key: none}\nsecrets: TOKEN"})
+    messages = [local.refused(command, "-s", "key=hunter2-hunter2") for command in ("submit", "render")]
+    local.write({"train.py": "login('hunter2-hunter2')"})
+    messages.append(local.refused("submit"))
+    assert all("the secret TOKEN" in message and "hunter2" not in message for message in messages)
+
+
+def test_a_dry_run_prints_the_script_and_stores_nothing(local):
+    local.write({"exp.yaml": "run: echo hi"})
+    script = local.hpckit("submit", "--dry-run").stdout
+    assert local.json("submit", "--dry-run")[0]["text"] == script
+    assert not local.storage.exists()
+    assert Path(local.finish()["script"]).read_text() == script
+
+
+def test_naming_a_run(local):
+    first, second = local.finish("-n", "a", "--", "true"), local.finish("-n", "a", "--", "true")
+    elsewhere = local.finish("-n", "b", "--", "true", cwd=local.home)
+    for typed, run in {"a-1": first, "a": second, first["job_ids"][0]: first, first["dir"]: first}.items():
+        assert local.json("show", typed)["id"] == run["id"]
+    shutil.rmtree(local.storage / "index")
+    assert (local.json("show")["id"], local.json("show", cwd=local.home)["id"]) == ("a-2", elsewhere["id"])
+    assert "no runs yet" in local.refused("show", cwd=local.bin)
+    assert "no run '../x'" in local.refused("show", "../x")
+    assert "Missing argument" in local.refused("cancel")
+    local.finish("-n", "a-1", "--", "true")
+    assert f"{first['dir']} or a-1-1" in local.refused("cancel", "a-1")
+
+
+def test_a_number_is_never_used_again(local):
+    shutil.rmtree(local.finish("--", "true")["dir"])
+    assert local.json("ps") == []
+    assert local.finish("--", "true")["id"] == "project-2"
+
+
+def test_ps_shows_the_unfinished_and_the_last_to_end(local):
+    held, ended = local.submit("--hold", "-n", "held", "--", "true"), local.finish("--", "true")
+    for number in range(2, 14):
+        shutil.copytree(ended["dir"], local.storage / "runs" / f"project-{number}")
+    shutil.rmtree(local.storage / "index")
+    for _ in range(2):
+        recent = [run["id"] for run in local.json("ps")]
+        assert (len(recent), recent[0]) == (11, held["id"])
+    assert len(local.json("ps", "-a")) == 14
+    assert "JobHeldUser" in local.hpckit("ps").stdout
+
+
+def test_a_damaged_or_later_record_hides_no_other_run(local):
+    damaged, later, good = (Path(local.finish("--", "true")["dir"], "hpckit-run.json") for _ in range(3))
+    damaged.write_text(damaged.read_text()[:50])
+    later.write_text(json.dumps({"format": 2}))
+    done = local.hpckit("ps", "--json")
+    assert [run["id"] for run in json.loads(done.stdout)] == [good.parent.name]
+    assert "project-1 is damaged" in done.stderr
+    assert "Upgrade" in local.hpckit("show", "project-2", code=1).stderr
+
+
+def test_logs(local):
+    local.finish("--", "seq", "200000")
+    assert local.hpckit("logs", "--tail", "2").stdout == "199999\n200000\n"
+    assert local.json("logs", "--tail", "1")["text"] == "200000\n"
+    piped = local.call("bash", "-c", "hpckit logs | head -n 1")
+    assert (piped.stdout, piped.stderr) == ("1\n", "")
+
+
+def test_storage_that_cannot_be_written(slurm):
+    done = slurm.hpckit("submit", "--", "true", env={"HPCKIT_STORAGE": "/usr/hpckit"}, code=1)
+    assert "/usr/hpckit: Permission denied" in done.stderr
+    assert done.stderr.endswith("Nothing was submitted.\n")
+
+
+COMPLETE = {
+    "bash": 'source <(hpckit completion bash); COMP_WORDS=(hpckit $1 $2); COMP_CWORD=2; _hpckit_completion hpckit; echo "${COMPREPLY[@]}"',  # noqa: E501
+    "fish": 'hpckit completion fish | source; complete -C "hpckit $argv"',
+}
+
+
+@pytest.mark.parametrize("shell", COMPLETE)
+def test_completion(local, shell):
+    need(shutil.which(shell), shell)
+    local.finish("-n", "dit", "--", "true")
+    name = ["bash"] if shell == "bash" else ["--"]
+    assert local.call(shell, "-c", COMPLETE[shell], *name, "logs", "d").stdout.split() == ["dit", "dit-1"]
+    assert local.call(shell, "-c", COMPLETE[shell], *name, "submit", "--dr").stdout.split()[0] == "--dry-run"
+
+
+def test_zsh_loads_its_completion(local):
+    need(shutil.which("zsh"), "zsh")
+    script = 'autoload -U compinit; compinit -u; eval "$(hpckit completion zsh)"; echo $_comps[hpckit]'
+    assert local.call("zsh", "-c", script).stdout == "_hpckit_completion\n"

@@ -1,0 +1,62 @@
+"""Modules, venvs and conda envs, under `submit` and in a rendered script."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.site import need
+
+
+def both_ways(site, **options):
+    """The logs of the submitted job and of the rendered script."""
+    site.hpckit("render", "-o", "job.sbatch")
+    site.call("sbatch", "--wait", "job.sbatch", **options)
+    (log,) = site.project.glob("*.out")
+    return [site.finish(**options)["text"], log.read_text()]
+
+
+def test_modules_load_in_a_shell_that_has_no_module_command(slurm):
+    slurm.write({"modules/cuda/12.4.lua": 'setenv("CUDA_HOME", "/opt/cuda-12.4")'}, slurm.home)
+    slurm.write({"exp.yaml": "modules: [cuda/12.4]\nrun: echo $CUDA_HOME"})
+    slurm.env["MODULEPATH"] = str(slurm.home / "modules")
+    assert both_ways(slurm) == ["/opt/cuda-12.4\n"] * 2
+    slurm.write({"exp.yaml": "modules: [cuda/13]\nrun: echo ran"})
+    assert "ran" not in slurm.hpckit("submit", "--follow", code=1).stdout.split()
+
+
+def test_a_venv(slurm):
+    slurm.write({"exp.yaml": "venv: my $venv\nrun: python -c 'import sys; print(sys.prefix)'"})
+    slurm.call(sys.executable, "-m", "venv", "--without-pip", "my $venv")
+    assert both_ways(slurm) == [f"{slurm.project}/my $venv\n"] * 2
+
+
+@pytest.fixture(scope="session")
+def conda_tools():
+    """Real conda and micromamba, kept beside the tests' venv."""
+    need(micromamba := shutil.which("micromamba"), "micromamba on PATH")
+    import fcntl
+
+    prefix = Path(sys.prefix, "conda")
+    with open(Path(sys.prefix, "conda.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "complete").exists():
+            create = [micromamba, "create", "-qy", "--always-copy", "-p", prefix, "-c", "conda-forge", "conda"]
+            subprocess.run(create, check=True, capture_output=True)
+            shutil.copy(micromamba, prefix / "micromamba")
+            (prefix / "complete").touch()
+    return {"conda": prefix / "bin/conda", "micromamba": prefix / "micromamba"}
+
+
+@pytest.mark.parametrize("tool", ["conda", "micromamba"])
+@pytest.mark.parametrize("named", ["ml", "~/envs/ml"])
+def test_an_existing_conda_env(slurm, conda_tools, tool, named):
+    slurm.env |= {"CONDA_EXE" if tool == "conda" else "MAMBA_EXE": str(conda_tools[tool])}
+    slurm.env |= {"CONDA_ENVS_PATH": str(slurm.home / "envs"), "MAMBA_ROOT_PREFIX": str(slurm.home)}
+    slurm.call(conda_tools[tool], "create", "-qy", "--offline", "-p", slurm.home / "envs/ml")
+    slurm.write({"envs/ml/etc/conda/activate.d/a.sh": 'export HOOK="ran$NEVER_SET"'}, slurm.home)
+    slurm.write({"exp.yaml": f"conda: {named}\nrun: echo $HOOK ${{PATH%%:*}}"})
+    assert both_ways(slurm) == [f"ran {slurm.home}/envs/ml/bin\n"] * 2
+    slurm.write({"exp.yaml": "conda: missing\nrun: echo ran"})
+    assert "ran" not in slurm.hpckit("submit", "--follow", code=1).stdout.split()

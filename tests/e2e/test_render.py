@@ -1,0 +1,116 @@
+"""The script to commit."""
+
+import shutil
+
+import pytest
+from support.site import REPO, need
+
+PLAIN = "name: dit\nrun: python train.py\npartition: a800\ngpus: 1\ncpus: 4\nmem: 16G\ntime: 10:00:00\n"
+EVERYTHING = """
+    name: "it's 50% #1"
+    run: [python3, train.py, "${lr}", "$HOME", "`id`", "~/x", "“q” ‘r’", "a\\\\b", "*"]
+    vars: {lr: 1e-4, odd: "a $b `c` \\\\ ' \\" ~", tilde: ~/x, braces: "{a,b}"}
+    env: {ID: "x-${lr}", PATH: "$HOME/bin:$PATH"}
+    secrets: [HF_TOKEN, OTHER]
+    modules: [cuda/12.4]
+    setup: ulimit -n 1024
+    constraint: a800|h100
+    sbatch: {mail-type: END, exclusive: true, comment: 'a "b" #c'}
+"""
+
+
+def test_a_plain_job(local):
+    local.write({"exp.yaml": PLAIN})
+    script = local.hpckit("render").stdout
+    assert script == (REPO / "tests/fixtures/plain.sbatch").read_text()
+    assert len(script.splitlines()) <= 30
+
+
+def test_nothing_personal_gets_in(local):
+    local.write({"sub/exp.yaml": EVERYTHING + "    venv: ../.venv", ".env": "HF_TOKEN=hf_very_secret"})
+    local.commit()
+    mine = local.hpckit("render", "sub/exp.yaml").stdout
+    assert str(local.root) not in mine
+    assert "very_secret" not in mine
+
+    local.write({"config.yaml": "defaults: {account: mine}"}, local.home)
+    clone = shutil.copytree(local.project, local.root / "another clone")
+    personal = {"HPCKIT_CONFIG": str(local.home / "config.yaml"), "SBATCH_ACCOUNT": "x", "USER": "y", "LANG": "C"}
+    assert local.hpckit("render", cwd=clone / "sub", env=personal).stdout == mine
+
+
+def test_the_name_of_the_clone_does_not_get_in(local):
+    local.write({"exp.yaml": "run: echo $HPCKIT_RUN_DIR"})
+    local.hpckit("render", "-o", "job.sbatch")
+    clone = shutil.copytree(local.project, local.root / "a clone")
+    local.hpckit("render", "-o", "job.sbatch", "--check", cwd=clone)
+    assert local.sh("SLURM_JOB_ID=7 bash job.sbatch", cwd=clone) == f"{clone}/runs/a clone-7\n"
+
+
+def test_check_fails_when_the_script_is_stale(local):
+    local.write({"exp.yaml": "extends: base.yaml", "base.yaml": PLAIN})
+    check = ("render", "-o", "job.sbatch", "--check")
+    assert "does not exist" in local.hpckit(*check, code=1).stderr
+    local.hpckit(*check[:-1])
+    local.hpckit(*check)
+    before = (local.project / "job.sbatch").read_bytes()
+    local.write({"base.yaml": PLAIN.replace("16G", "32G")})
+    assert "+#SBATCH --mem=32G" in local.hpckit(*check, code=1).stderr
+    assert (local.project / "job.sbatch").read_bytes() == before
+    assert "no place for a bash script" in local.refused("render", "-o", "exp.yaml")
+
+
+@pytest.mark.parametrize("environment", ["venv: ../.venv", "conda: ml", "conda: ~/envs/ml"])
+@pytest.mark.parametrize("command", [["render"], ["submit", "--dry-run"]], ids=lambda words: words[0])
+def test_shellcheck_passes(local, command, environment):
+    need(shutil.which("shellcheck"), "shellcheck")
+    local.write({"sub/exp.yaml": f"{EVERYTHING}    {environment}", ".venv/bin/python": "", ".git/HEAD": ""})
+    local.write({"envs/ml/conda-meta/history": ""}, local.home)
+    script = local.hpckit(*command, "sub/exp.yaml", env={"HF_TOKEN": "1", "OTHER": "2"}).stdout
+    local.write({"job.sbatch": script.encode()})
+    local.call("shellcheck", "job.sbatch")
+
+
+@pytest.mark.parametrize("start", [".", "sub dir"])
+def test_a_colleague_runs_it_from_a_fresh_clone_without_hpckit(slurm, colleague, start):
+    spec = """
+        name: "it's 50%j #1"
+        run: cat code.txt; echo "$lr $CUDA_VISIBLE_DEVICES"; touch "$HPCKIT_RUN_DIR/out.pt"
+        vars: {lr: 3.10}
+        partition: a800
+        gpus: 1
+    """
+    slurm.write({"sub dir/exp.yaml": spec, "sub dir/code.txt": "code\n"})
+    slurm.sh("git init -q .; hpckit render 'sub dir/exp.yaml' -o 'sub dir/job.sbatch'")
+    slurm.commit()
+    slurm.sh("git bundle create -q ../code.bundle HEAD")
+    colleague.sh(f"! command -v hpckit; git clone -q {slurm.root}/code.bundle .")
+    folder = colleague.project / start
+    job = colleague.call("sbatch", "--parsable", "--wait", colleague.project / "sub dir/job.sbatch", cwd=folder).stdout
+    assert (folder / f"it's 50%j #1-{job.strip()}.out").read_text()[:-2] == "code\n3.10 "
+    assert (folder / "runs" / f"it's 50%j #1-{job.strip()}" / "out.pt").exists()
+
+
+@pytest.mark.parametrize(
+    "dotenv",
+    [
+        b"TOKEN=a=b$c`d",
+        b"# TOKEN=no\nMY_TOKEN=no\nTOKEN=earlier\nexport TOKEN='a=b$c`d'  # comment\n",
+        b'\xef\xbb\xbfTOKEN = "a=b$c`d"\r\n',
+        b'  export\tTOKEN=a=b$c`d  # it\'s "mine"\n',
+        "TOKEN=a=b$c`d \r\nOTHER=x\r\n".encode("utf-16"),
+        b"OTHER=x\rTOKEN=a=b$c`d\r",
+    ],
+    ids=range(6),
+)
+def test_dotenv_means_the_same_with_and_without_hpckit(local, dotenv):
+    local.write({"exp.yaml": "secrets: TOKEN\nrun: printenv TOKEN", ".env": dotenv})
+    local.hpckit("render", "-o", "job.sbatch")
+    assert local.sh("bash job.sbatch") == local.finish()["text"] == "a=b$c`d\n"
+
+
+def test_a_missing_secret_stops_the_script(local):
+    local.write({"exp.yaml": "secrets: TOKEN\nrun: echo ran"})
+    local.hpckit("render", "-o", "job.sbatch")
+    done = local.call("bash", "job.sbatch", code=1)
+    assert (done.stdout, done.stderr) == ("", "TOKEN is not set. Export it, or add it to .env.\n")

@@ -1,0 +1,161 @@
+"""A user at a shell: a project, a home and storage of their own, and the installed `hpckit` command."""
+
+import json
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+REPO = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+CLUSTER = Path(os.environ.get("TESTCLUSTER_ROOT", "/var/tmp/testcluster"))
+SLURM_CONF = CLUSTER / "etc" / "slurm.conf"
+PATIENCE = 180  # seconds; only a failing test waits this long
+
+
+def need(available, what):
+    """Skip where something is missing, except in CI, where everything must run."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def until(condition, what="the condition"):
+    deadline, pause = time.monotonic() + PATIENCE, 0.05
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(pause := min(pause * 1.5, 1))
+    return result
+
+
+class Site:
+    def __init__(self, root, user=None, slurm_conf=None):
+        self.root, self.user, self.on_slurm = root, user, bool(slurm_conf)
+        self.home, self.project, self.bin = root / "home", root / "project", root / "bin"
+        for folder in (self.home, self.project, self.bin):
+            folder.mkdir()
+        self.storage = root / "storage"
+        self.env = {
+            "HOME": str(self.home),
+            "USER": user or pwd.getpwuid(os.getuid()).pw_name,
+            "LANG": "C.UTF-8",
+            "PATH": f"{self.bin}:{BIN}:/usr/local/bin:/usr/bin:/bin",
+            "HPCKIT_STORAGE": str(self.storage),
+            "GIT_AUTHOR_NAME": "A",
+            "GIT_COMMITTER_NAME": "A",
+            "EMAIL": "a@example.org",
+        } | ({"SLURM_CONF": str(slurm_conf)} if slurm_conf else {})
+        self.own(root)
+
+    def own(self, folder):
+        if self.user:
+            subprocess.run(["chown", "-hR", f"{self.user}:", folder], check=True)
+
+    def write(self, files, folder=None):
+        folder = folder or self.project
+        for name, content in files.items():
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+        self.own(folder)
+
+    def start(self, *argv, env=None, cwd=None, **options):
+        identity = {"user": self.user, "group": self.user, "extra_groups": []} if self.user else {}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        return subprocess.Popen(
+            [str(word) for word in argv],
+            env={name: value for name, value in (self.env | (env or {})).items() if value is not None},
+            cwd=cwd or self.project,
+            errors="surrogateescape",
+            **identity,
+            **streams,
+        )
+
+    def call(self, *argv, code=0, **options):
+        process = self.start(*argv, **options)
+        out, err = process.communicate(timeout=PATIENCE * 2)
+        assert "Traceback" not in err or argv[0] != "hpckit", err
+        assert code is None or process.returncode == code, f"{argv} exited {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+    def sh(self, script, **options):
+        return self.call("bash", "-ec", script, **options).stdout
+
+    def hpckit(self, *args, **options):
+        return self.call("hpckit", *args, **options)
+
+    def json(self, command, *args, **options):
+        return json.loads(self.hpckit(command, "--json", *args, **options).stdout)
+
+    def submit(self, *args, **options):
+        (run,) = self.json("submit", *args, **options)
+        return run
+
+    def finish(self, *args, **options):
+        """Submit, wait for a completed run, and give it with its log's text."""
+        return self.completed(self.submit(*args, **options))
+
+    def completed(self, run):
+        (run,) = self.json("wait", run["id"], code=None)
+        run["text"] = Path(run["log"]).read_text()
+        assert run["state"] == "COMPLETED", run["text"]
+        return run
+
+    def release(self, run):
+        self.hpckit("release", run["id"])
+        return self.completed(run)
+
+    def refused(self, *args, **options):
+        done = self.hpckit(*args, code=2, **options)
+        assert not done.stdout
+        return done.stderr
+
+    def show(self, run):
+        return self.json("show", run["id"])
+
+    def logged(self, run, text):
+        log = Path(run["log"])
+        until(lambda: log.exists() and text in log.read_text(), f"{text!r} in the log")
+
+    def commit(self):
+        self.sh("git init -q . && git add -A && git commit -qm work")
+
+    def wrap(self, command, script):
+        """Put a fault in front of a real command, which the script can call as $real."""
+        wrapper = self.bin / command
+        wrapper.write_text(f"#!/bin/bash\nreal={shutil.which(command)}\n{textwrap.dedent(script)}\n")
+        wrapper.chmod(0o755)
+
+    def count_calls(self):
+        """Gives a function that returns the Slurm commands called since it was last asked."""
+        file = self.home / "calls"
+        for command in ("sbatch", "squeue", "sacct", "scontrol", "sinfo", "scancel"):
+            self.wrap(command, f'echo {command} >>{file}; exec "$real" "$@"')
+
+        def calls():
+            seen = file.read_text().split() if file.exists() else []
+            file.unlink(missing_ok=True)
+            return seen
+
+        return calls
+
+    def slurm_jobs(self):
+        """The ids of the jobs that this site has made, asked of Slurm itself."""
+        rows = self.call(shutil.which("squeue"), "--me", "-h", "-t", "all", "-o", "%i %Z").stdout.splitlines()
+        return [row.split()[0] for row in rows if f"{self.root}/" in row]
+
+    def job_field(self, run, field):
+        return self.call("squeue", "-h", "-t", "all", "-j", run["job_ids"][0], "-O", f"{field}:").stdout.rstrip("\n")
+
+    def close(self):
+        for wrapper in self.bin.iterdir():
+            wrapper.unlink()
+        if self.on_slurm and (jobs := self.slurm_jobs()):
+            self.call("scancel", "--quiet", *jobs, code=None)
+        for alive in self.storage.glob("local/*/*.alive"):
+            alive.with_suffix(".cancel").touch()
