@@ -132,8 +132,13 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
         message = f'inside {brackets}, YAML takes the brace of ${{...}} for its own. Quote it: "{variable[0]}".'
     elif re.match(r" *\t", line):
         message = "this line is indented with a tab. Use spaces."
-    elif re.search(r"[\u00a0\u3000]", line):
-        message = "this line holds a no-break space, as text pasted from a page does. Retype its spaces."
+    elif odd := [n for n in range(max(0, number - 1), number + 1) if re.search("[\u00a0\u3000]", lines[n])]:
+        number, message = (
+            odd[0],
+            "this line holds a no-break space, as text pasted from a page does. Retype its spaces.",
+        )
+    elif line.startswith("```"):
+        message = "this is a Markdown fence, copied along with the YAML. Remove the ``` lines."
     elif "nesting" in problem:
         message = f"this is nested more than {MAX_DEPTH} deep. Flatten it."
     elif "escape" in problem or "hexdecimal" in problem or "hexadecimal" in problem:

@@ -63,6 +63,12 @@ def test_text_stays_text_in_folders_names_and_values(site):
     assert environment["SLURM_CPUS_PER_TASK"] == "2"
 
 
+def test_a_locale_that_is_not_utf8(site):
+    site.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    site.write({"exp.yaml": "name: größe\nrun: echo 漢 $KEY\nsecrets: KEY", ".env": "KEY=é"})
+    assert site.finish()["text"] == "漢 é\n"
+
+
 def test_setup_env_and_heredocs(site):
     site.write(
         {

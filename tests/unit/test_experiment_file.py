@@ -120,6 +120,8 @@ def test_all_mistakes_come_at_once_with_their_lines():
         ("run: x\ngpus:1\ncpus: 2", 2, "space after the colon"),
         ("gpus:1\nrun: x", 1, "space after the colon"),
         ("run: x\nvars: {lr:1}", 2, "colon and a space"),
+        ("name:\u00a0a\nrun: x", 1, "no-break space"),
+        ("```yaml\nrun: x\n```", 1, "Markdown fence"),
         ("run: echo loss: 1", 1, "in quotes"),
         ('run: "echo\ngpus: 1', 1, "never closed"),
         ("run: [a, b\ngpus: 1", 1, "not closed"),

@@ -65,7 +65,7 @@ class LocalScheduler:
             run.record["job_ids"] = [job_id]
             run.save()
             started = subprocess.run(
-                [sys.executable, "-m", "hpckit.schedulers.local.supervisor", run.dir, json.dumps(pool)],
+                [sys.executable, "-Xutf8", "-m", "hpckit.schedulers.local.supervisor", run.dir, json.dumps(pool)],
                 cwd="/",  # where no project's file can shadow a module
                 env=environment,
                 stdin=subprocess.DEVNULL,
