@@ -16,6 +16,11 @@ def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
         raise
 
 
+def cache_folder() -> Path:
+    """For what is cheap to lose. It may not exist, or be writable."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hpckit")
+
+
 def short_hash(text: str) -> str:
     """A file name that stands for any text."""
     import hashlib

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hpckit.api import Progress
 from hpckit.api.describing import describe_code
 from hpckit.api.tracking import open_store, statuses
-from hpckit.errors import HpckitError
+from hpckit.errors import HpckitError, InputError
 from hpckit.files import for_display
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Code, Run
@@ -76,9 +76,9 @@ def plan_submit(
         store.create()
     plans = []
     for one, listing in zip(checked, listings, strict=True):
-        code = staging.freeze(listing, store, one.launch.secrets, options.dry_run, progress.warn)
+        code = staging.freeze(one.experiment, listing, store, one.launch.secrets, options.dry_run, progress.warn)
         progress.step("code", f"{describe_code(code)}, {'to be frozen' if options.dry_run else 'frozen'}")
-        for gap in describe_gaps(one.experiment, one.source, listing):
+        for gap in describe_gaps(one.experiment, one.source, listing, code["private"]):
             progress.warn(gap)
         plans.append(Plan(store, *one, code))
     return plans
@@ -87,6 +87,8 @@ def plan_submit(
 def plan_rerun(typed: str | None, overrides: Overrides, options: Options, progress: Progress) -> Plan:
     store, problems = open_store(), Problems()
     run = find_run(store, typed)
+    if unknown := run.record["experiment"].keys() - run.experiment.to_json().keys():
+        raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
     experiment = load.apply(run.experiment, overrides)
     launch = Launch({}, options.hold, _unfinished_dependencies(store, options.after, progress))
     checked = _check(store, experiment, run.source, launch, problems, progress)
@@ -125,9 +127,8 @@ def _check(
         name = "local"
     scheduler = choose.open_scheduler(name, store, progress.warn)
     for other in launch.after:
-        if other.record["scheduler"] != name:
-            place = "Slurm" if name == "local" else "this machine"
-            problems.add("--after", f"{other.id} runs on {place}, and this job would not. Use `hpckit wait` first.")
+        if other.record["scheduler"] != name or not scheduler.is_here(other):
+            problems.add("--after", f"{other.id} is in another queue than this job would be. Use `hpckit wait` first.")
     return _Checked(scheduler.check(experiment, problems), source, scheduler, launch)
 
 

@@ -89,9 +89,8 @@ def _record(plan: Plan) -> Record:
 
 def _script(plan: Plan, folder: Path, runtime: Path) -> str:
     code = plan.store.code(plan.code["snapshot"])
-    paths = RunPaths(
-        folder.name, folder, folder / LOG_NAME, EVENTS_NAME, code, runtime, _live_project(plan.source.project)
-    )
+    project, private = _live_project(plan.source.project), plan.code["private"]
+    paths = RunPaths(folder.name, folder, folder / LOG_NAME, EVENTS_NAME, code, runtime, project, private)
     return render_submitted(plan.experiment, plan.source, paths)
 
 

@@ -112,6 +112,9 @@ def _by_scheduler(store: Store, runs: Sequence[Run], progress: Progress) -> list
 def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run]) -> Statuses:
     known: Statuses = {}
     for scheduler, group in groups:
+        for run in group:
+            if not run.job_id:  # its submit may have got further since
+                run.reload()
         known |= scheduler.statuses(group)
         for run in group:
             if known[run.id].finished:

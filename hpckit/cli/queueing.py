@@ -75,7 +75,7 @@ def _print_previews(plans: Sequence[Plan], as_json: bool) -> None:
 
 def _with_tally(error: BaseException, runs: Sequence[Run]) -> BaseException:
     """The error, with a line on what is in the queue all the same."""
-    tally = f"Submitted before that: {', '.join(run.id for run in runs)}." if runs else "Nothing was submitted."
+    tally = f"Already queued: {', '.join(run.id for run in runs)}." if runs else "Nothing was submitted."
     if isinstance(error, KeyboardInterrupt):
         click.echo(f"Interrupted. {tally}", err=True)
         return error

@@ -32,6 +32,7 @@ class Code(TypedDict):
     uncommitted: int  # files that differed from the commit
     files: int
     large: dict[str, list[int]]  # linked instead of frozen: size and mtime in nanoseconds
+    private: list[str]  # the large files that a job may write, and so gets a copy of
 
 
 class Record(TypedDict):
@@ -57,6 +58,11 @@ class Record(TypedDict):
     outcome: dict[str, Any] | None  # the final Status
 
 
+# Spelled out, because a key that a later release adds to Record will be missing from the records of this one.
+_FIRST_KEYS = {"uuid", "name", "created", "user", "host", "pid", "scheduler", "slurm_cluster", "sent_to", "job_ids"}
+_FIRST_KEYS |= {"project", "folder", "file", "submitted_from", "experiment", "code", "rerun_of", "after", "outcome"}
+
+
 class Run:
     def __init__(self, folder: Path, record: Record) -> None:
         self.dir, self.record = folder, record
@@ -70,11 +76,15 @@ class Run:
             record = json.loads(file.read_bytes())
             if record["format"] > FORMAT:
                 raise HpckitError(f"{folder.name} was written by a later hpckit. Upgrade to open it.")
-            if missing := Record.__required_keys__ - record.keys():
+            if missing := _FIRST_KEYS - record.keys():
                 raise KeyError(missing)
         except (ValueError, TypeError, KeyError):
             raise HpckitError(f"The record of {folder.name} is damaged. Its log and outputs are in {folder}") from None
         return cls(folder, record)
+
+    def reload(self) -> None:
+        with suppress(OSError, HpckitError):
+            self.record = Run.load(self.dir).record
 
     def save(self) -> None:
         write_atomically(self.dir / RECORD_NAME, json.dumps(self.record, indent=1) + "\n")

@@ -27,6 +27,9 @@ class Scheduler(Protocol):
     def check(self, experiment: Experiment, problems: Problems) -> Experiment:
         """Note what cannot run here, and give the experiment as it will be submitted."""
 
+    def is_here(self, run: Run) -> bool:
+        """Whether the run's job is the user's own, on this cluster or machine. Others may share the storage."""
+
     def rehearse(self, script: str) -> None:
         """Raise what `submit` would, without making a job."""
 

@@ -51,6 +51,11 @@ class SlurmScheduler:
             )
         return experiment
 
+    def is_here(self, run: Run) -> bool:
+        # With no name to be had here, Slurm is down or missing, and a query says so better.
+        same_cluster = self.cluster is None or run.record["slurm_cluster"] in (None, self.cluster)
+        return same_cluster and run.record["user"] == os.getuid()
+
     def rehearse(self, script: str) -> None:
         import tempfile
 
@@ -84,7 +89,8 @@ class SlurmScheduler:
                 f"{run.id} is job {job_id}, but its record cannot be written: {error.strerror}."
             ) from None
         if reply.messages:
-            self.warn(reply.messages if reply.job else f"sbatch gave no clear answer, but job {job_id} is queued.")
+            with suppress(OSError):  # a closed terminal must not undo a job that is queued
+                self.warn(reply.messages if reply.job else f"sbatch gave no clear answer, but job {job_id} is queued.")
 
     def _search(self, run: Run, reply: Reply, interrupted: threading.Event) -> str:
         """The id of the run's job, after an sbatch that gave none. It is never sent a second time."""
@@ -114,12 +120,11 @@ class SlurmScheduler:
 
     def statuses(self, runs: Sequence[Run]) -> dict[str, Status]:
         statuses: dict[str, Status] = {}
-        self._unverified.clear()
-        for run in runs:
-            if run.record["user"] != os.getuid():
-                self._unverified[run.id] = "another user submitted it"
-            elif self.cluster and run.record["slurm_cluster"] not in (None, self.cluster):
-                self._unverified[run.id] = f"it was submitted on cluster {run.record['slurm_cluster']}"
+        self._unverified = {
+            run.id: f"it belongs to user {run.record['user']} on cluster {run.record['slurm_cluster']}"
+            for run in runs
+            if not self.is_here(run)
+        }
         for cluster, group in _by_cluster(run for run in runs if run.id not in self._unverified).items():
             statuses |= self._ask(group, cluster)
         return {run.id: statuses.get(run.id) or _own_account(run) for run in runs}
@@ -252,7 +257,7 @@ def _own_account(run: Run) -> Status:
     events = run.events()
     if not run.job_id and not events.get("start"):
         return UNCONFIRMED
-    return events.status(jobs.state_in_log(last_text(run.log)) if events.exit_code != 0 else None)
+    return events.status(jobs.state_in_log(last_text(run.log), str(run.job_id)) if events.exit_code != 0 else None)
 
 
 def _without_slurm(run: Run) -> Status:
@@ -265,6 +270,6 @@ def _without_slurm(run: Run) -> Status:
     events = run.events()
     if events.get("signal"):
         return events.status("CANCELLED")
-    if events.get("start") or run.log.exists():
+    if events.get("start") or run.log.exists() or not run.withdraw():
         return events.status("FAILED", "EndNotRecorded")
     return events.status("CANCELLED", "NeverStarted")

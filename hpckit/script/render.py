@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jinja2
 from jinja2.bccache import Bucket
 
+from hpckit.files import cache_folder
 from hpckit.script import quoting
 from hpckit.script.directives import directives, literal_pattern
 from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, resolve_path
@@ -31,6 +32,7 @@ class RunPaths(NamedTuple):
     code: Path
     runtime: Path
     project: Path  # the live one
+    private: Sequence[str]  # linked files of which the job gets a copy
     tree_name: str = TREE_NAME
 
 
@@ -116,10 +118,9 @@ def _environment() -> jinja2.Environment:
 
     # importlib.resources would find the same folder, at the cost of a dozen imports.
     folder = importlib.import_module("hpckit.sbatch_templates").__path__[0]
-    cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hpckit", "templates")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
-        bytecode_cache=_CompiledTemplates(cache, f"{__version__}-{jinja2.__version__}-%s"),
+        bytecode_cache=_CompiledTemplates(str(cache_folder() / "templates"), f"{__version__}-{jinja2.__version__}-%s"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

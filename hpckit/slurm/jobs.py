@@ -69,12 +69,12 @@ def read_jobs(output: str) -> Iterator[Job]:
         yield Job(cells[0].strip(), state, reason, _exit_code(code), *times, partition, nodes, comment, cells[10])
 
 
-def state_in_log(text: str) -> str | None:
+def state_in_log(text: str, job_id: str) -> str | None:
     """How Slurm ended a job, from the line that it adds to the log."""
     causes = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
-    if ends := re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", text):
+    if ends := re.findall(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", text):
         return causes.get(ends[-1], "CANCELLED")
-    return "OUT_OF_MEMORY" if re.search(r"error: Detected \d+ oom[-_]kill event.*\.batch", text) else None
+    return "OUT_OF_MEMORY" if re.search(rf"Detected \d+ oom[-_]kill event.*\b{job_id}\.batch", text) else None
 
 
 def comparable_path(path: str) -> str:

@@ -3,10 +3,12 @@
 import os
 import re
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from hpckit.errors import HpckitError
+from hpckit.files import cache_folder, short_hash, write_atomically
 from hpckit.slurm.commands import SlurmError, call
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -33,12 +35,25 @@ def has_slurm() -> bool:
 
 
 def cluster_name() -> str | None:
-    """Read from the config, to spare the controller a call. Clusters that share a home share hpckit's storage."""
-    if file := _config_file():
-        with suppress(OSError):
-            if match := re.search(r"(?im)^\s*ClusterName\s*=\s*([^\s#]+)", file.read_text(errors="replace")):
-                return match[1].lower()
-    return None
+    """Clusters that share a home share hpckit's storage, so each run records its cluster."""
+    pattern = re.compile(r"(?im)^\s*ClusterName\s*=\s*([^\s#]+)")
+    file = _config_file()
+    with suppress(OSError):
+        if file and (match := pattern.search(file.read_text(errors="replace"))):
+            return match[1].lower()
+    # The config may be elsewhere, or in several parts. The controller is asked once a day on each login node.
+    place = f"{os.uname().nodename} {file} {os.environ.get('SLURM_CONF_SERVER')} {shutil.which('sbatch')}"
+    remembered = cache_folder() / f"name-{short_hash(place)}"
+    with suppress(OSError):
+        if time.time() - remembered.stat().st_mtime < 86400:
+            return remembered.read_text()
+    name = None
+    with suppress(SlurmError, OSError):
+        if match := pattern.search(call("scontrol", "show", "config")):
+            name = match[1].lower()
+            remembered.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(remembered, name)
+    return name
 
 
 def _config_file() -> Path | None:

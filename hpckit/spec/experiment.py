@@ -62,9 +62,11 @@ class Experiment:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Experiment":
-        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+        """Keys from a later release are passed over."""
+        known = {item.name: stored[item.name] for item in fields(cls) if item.name in stored}
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in known.items()}
         if "gpus" in values:
-            values["gpus"] = Gpus(**values["gpus"])
+            values["gpus"] = Gpus(values["gpus"]["number"], values["gpus"]["type"])
         return cls(**values)
 
 

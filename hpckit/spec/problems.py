@@ -16,9 +16,6 @@ class Problems:
     def __init__(self) -> None:
         self._lines: dict[str, None] = {}  # an ordered set: several experiments may share one broken file
 
-    def __len__(self) -> int:
-        return len(self._lines)
-
     def add(self, where: str, message: str) -> None:
         self._lines[f"{where}: {message}" if where else message] = None
 

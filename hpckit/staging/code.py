@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from hpckit.errors import InputError
 from hpckit.files import for_display
@@ -12,6 +13,7 @@ from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
 from hpckit.spec.secrets import searchable
 from hpckit.staging.listing import Listing
+from hpckit.staging.mentions import may_be_written
 from hpckit.staging.snapshot import Freezer, is_intact
 
 DEFAULT_INPUTS = ("data", "datasets")
@@ -38,7 +40,15 @@ def input_paths(experiment: Experiment, source: Source, problems: Problems) -> s
     return paths
 
 
-def freeze(listing: Listing, store: Store, secrets: Mapping[str, str], dry_run: bool, warn: Warn) -> Code:
+def private_files(experiment: Experiment, listing: Listing) -> list[str]:
+    """Large files that a job may write. Through a link, runs would overwrite each other's, and the user's."""
+    text = f"{experiment.command_text}\n{listing.source_text}" if listing.large else ""
+    return sorted(path for path, status in listing.large.items() if may_be_written(path, status.st_size, text))
+
+
+def freeze(
+    experiment: Experiment, listing: Listing, store: Store, secrets: Mapping[str, str], dry_run: bool, warn: Warn
+) -> Code:
     freezer = Freezer(listing, store, searchable(secrets), dry_run)
     snapshot = freezer.freeze()
     for path, name in freezer.withheld.items():
@@ -50,6 +60,7 @@ def freeze(listing: Listing, store: Store, secrets: Mapping[str, str], dry_run: 
         uncommitted=len(checkout.uncommitted - listing.links.keys() - {".env"}) if checkout else 0,
         files=len(listing.files),
         large={path: [status.st_size, status.st_mtime_ns] for path, status in listing.large.items()},
+        private=private_files(experiment, listing),
     )
 
 
@@ -58,6 +69,8 @@ def reuse(run: Run, store: Store, warn: Warn) -> Code:
     code = run.record["code"]
     if not is_intact(folder := store.code(code["snapshot"])):
         raise InputError(f"The frozen code of {run.id}, {folder}, was changed or removed. Submit from the project.")
+    with suppress(OSError):
+        os.utime(folder)  # a job takes any file that is newer than the folder for an edit, and these are not
     for path in _changed_large_files(run):
         warn(f"{path} was linked, not frozen, and it has changed since {run.id} was submitted.")
     return code

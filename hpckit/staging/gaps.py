@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpckit.files import for_display
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
+from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source
 from hpckit.spec.units import describe_bytes
 from hpckit.staging.listing import Listing
@@ -15,13 +16,22 @@ from hpckit.staging.listing import Listing
 _MOST_NAMED = 3
 
 
-def describe_gaps(experiment: Experiment, source: Source, listing: Listing) -> Iterator[str]:
-    if listing.large:
-        sizes = [f"{path} ({describe_bytes(status.st_size)})" for path, status in sorted(listing.large.items())]
+def describe_gaps(experiment: Experiment, source: Source, listing: Listing, private: list[str]) -> Iterator[str]:
+    sized = {path: f"{path} ({describe_bytes(status.st_size)})" for path, status in sorted(listing.large.items())}
+    if shared := [text for path, text in sized.items() if path not in private]:
         yield (
-            f"Large files are linked, not frozen: {_some(sizes)}. Jobs share them with your project, "
+            f"Large files are linked, not frozen: {_some(shared)}. Jobs share them with your project, "
             "so add any that a job writes to .gitignore."
         )
+    if private:
+        yield (
+            f"Large files are linked, not frozen: {_some([sized[path] for path in private])}. These look like outputs, "
+            "so each job works on a copy. To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
+        )
+    if listing.live_code:
+        yield f"Code under `inputs` is read live, not frozen: {_some(listing.live_code)}."
+    if re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):
+        yield "This installs the job's copy of the project into an env that outlives the job. Install it once, by hand."
     if listing.live_links:
         yield f"Links that leave the frozen code stay live, and jobs share them: {_some(sorted(listing.live_links))}."
     yield from _named_but_left_out(experiment, source, listing)
@@ -77,11 +87,7 @@ def _live_installs(experiment: Experiment, source: Source, listing: Listing) -> 
 
 def _editable_targets(experiment: Experiment, source: Source) -> Iterator[str]:
     """The folders that the job's environment imports from in place, where it can be told without running it."""
-    named = experiment.venv or experiment.conda
-    if named and not experiment.venv and not is_path(named):
-        return
-    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    prefix = resolve_path(named, source.folder) if named else Path(active) if active else None
+    prefix = _environment(experiment, source)
     for packages in prefix.glob("lib/python3*/site-packages") if prefix else ():
         with suppress(OSError):
             for name in os.listdir(packages):
@@ -93,3 +99,14 @@ def _editable_targets(experiment: Experiment, source: Source) -> Iterator[str]:
                     continue
                 paths = re.findall(pattern, (packages / name).read_text(errors="replace"))
                 yield from (path for path in paths if not path.startswith(str(prefix)))
+
+
+def _environment(experiment: Experiment, source: Source) -> Path | None:
+    if named := experiment.venv or experiment.conda:
+        with suppress(BadValue):  # a module may set a variable in the path
+            return resolve_path(named, source.folder) if experiment.venv or is_path(named) else None
+        return None
+    if re.search(r"\buv run\b|\.venv/", experiment.command_text):
+        return source.project / ".venv"
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    return Path(active) if active else None

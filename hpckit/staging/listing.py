@@ -1,21 +1,26 @@
 """Deciding, for each thing in a project, whether a job gets a frozen copy, a link to the live one, or nothing."""
 
+import functools
 import os
 import re
 from collections import Counter, deque
 from collections.abc import Collection
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from hpckit.errors import InputError
 from hpckit.spec.project import Source
 from hpckit.spec.units import describe_bytes
 from hpckit.staging.git import Checkout, TooManyFiles, read_checkout
+from hpckit.staging.mentions import SOURCE_SUFFIXES, is_imported, source_text
 from hpckit.staging.rules import GitRules, PatternRules, Rules
 
 LARGE_FILE_BYTES = 10 * 1024**2
 MAX_ENTRIES = 20_000
 MAX_TOTAL_BYTES = 500 * 1024**2
 _ENTRIES_SEARCHED_FOR_CODE = 2_000  # in each input
+_ENTRIES_SEARCHED_FOR_FOLDERS = 30  # in each ignored folder
 
 _NEVER = re.compile(
     r"\.(git|hg|svn|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
@@ -25,6 +30,8 @@ _NEVER = re.compile(
 _BUILT_IN_PLACE = re.compile(r".*\.(so|dylib)|_{0,2}version_{0,2}\.py|.*_pb2(_grpc)?\.py")
 # An empty copy of these would mislead the tools that look for them.
 _NOT_RECREATED = re.compile(r"\..*|.*\.(egg|dist)-info|node_modules")
+# Inside an ignored folder, these are an earlier run's. An empty one could be taken for a checkpoint to resume from.
+_OF_ONE_RUN = re.compile(r"^[._]|[0-9]|best|last|latest|final|-info$")
 
 Entry = os.DirEntry[str]
 
@@ -40,6 +47,7 @@ class Listing:
         self.emptied: set[str] = set()  # folders that the job gets without their contents
         self.large: dict[str, os.stat_result] = {}
         self.live_links: list[str] = []  # the user's own links to things that are not frozen
+        self.live_code: list[str] = []  # scripts and configs that are under an input
         self.checkout: Checkout | None = None
         self._inputs, self._start, self._storage = inputs, source.subfolder, os.path.realpath(storage)
         self._bytes = 0
@@ -59,6 +67,11 @@ class Listing:
         if path in self.files or (path in self.folders and path not in self.emptied):
             return True
         return any(parent in self.links for parent in (path, *_parents(path)))
+
+    @functools.cached_property
+    def source_text(self) -> str:
+        """Read only when a rare case calls for it."""
+        return source_text(self.root, self.files)
 
     def link(self, path: str) -> None:
         self.files.pop(path, None)
@@ -99,14 +112,21 @@ class Listing:
             return
         elif not included:
             if not _NOT_RECREATED.fullmatch(entry.name):  # a program may write logs/x and never make logs/
-                self.folders.add(path)
-                self.emptied.add(path)
+                self._add_empty(path, depth=2)
         elif entry.is_symlink():
             if not self._keep_inner_link(path, entry):
                 self._keep_live(path)
         elif os.access(entry, os.R_OK | os.X_OK):
             self.folders.add(path)
             self._walk(f"{path}/", _entries(entry), rules)
+
+    def _add_empty(self, path: str, depth: int) -> None:
+        self.folders.add(path)
+        self.emptied.add(path)
+        with suppress(OSError):
+            for entry in _entries(self.root / path, _ENTRIES_SEARCHED_FOR_FOLDERS) if depth else ():
+                if entry.is_dir(follow_symlinks=False) and not _OF_ONE_RUN.search(entry.name):
+                    self._add_empty(f"{path}/{entry.name}", depth - 1)
 
     def _add_file(self, path: str, entry: Entry) -> None:
         if entry.is_symlink() and self._keep_inner_link(path, entry):
@@ -148,6 +168,10 @@ class Listing:
             return
         self.folders.update(_parents(path))
         code, listed = _search_for_code(self.root, path)
+        package = os.path.basename(path)
+        if code and not (f"{path}/__init__.py" in code or self._imports(package, code)):
+            self.live_code += sorted(code)
+            code = set()
         holding_code = {parent for file in code for parent in _parents(file) if parent in listed}
         self.folders |= holding_code
         if not code:
@@ -158,6 +182,9 @@ class Listing:
                     self._add_file(child, entry)
                 elif child not in holding_code and not _NEVER.fullmatch(entry.name):
                     self.link(child)
+
+    def _imports(self, package: str, code: set[str]) -> bool:
+        return any(file.endswith(".py") for file in code) and is_imported(package, self.source_text)
 
     def _too_large(self, amount: str) -> InputError:
         by_top = Counter(path.partition("/")[0] for path in (*self.files, *self.folders) if "/" in path)
@@ -170,7 +197,7 @@ class Listing:
 
 
 def _search_for_code(root: Path, top: str) -> tuple[set[str], dict[str, list[Entry]]]:
-    """Python files near the top of an input, and the folders that were listed whole. A data set is never walked."""
+    """Code and config near the top of an input, and the folders that were listed whole. A data set is never walked."""
     code: set[str] = set()
     listed: dict[str, list[Entry]] = {}
     queue = deque([top] if os.path.isdir(root / top) and not os.path.islink(root / top) else [])
@@ -178,8 +205,7 @@ def _search_for_code(root: Path, top: str) -> tuple[set[str], dict[str, list[Ent
     while queue and budget > 0:
         folder = queue.popleft()
         try:
-            with os.scandir(root / folder) as scan:
-                entries = [entry for entry, _ in zip(scan, range(_ENTRIES_SEARCHED_FOR_CODE + 1), strict=False)]
+            entries = _entries(root / folder, _ENTRIES_SEARCHED_FOR_CODE + 1)
         except OSError:
             continue
         budget -= len(entries) + 1
@@ -188,14 +214,14 @@ def _search_for_code(root: Path, top: str) -> tuple[set[str], dict[str, list[Ent
             for entry in listed[folder]:
                 if entry.is_dir(follow_symlinks=False) and not _NEVER.fullmatch(entry.name):
                     queue.append(f"{folder}/{entry.name}")
-                elif entry.name.endswith(".py"):
+                elif entry.name.endswith(SOURCE_SUFFIXES):
                     code.add(f"{folder}/{entry.name}")
     return code, listed
 
 
-def _entries(folder: Path | Entry) -> list[Entry]:
+def _entries(folder: Path | Entry, most: int | None = None) -> list[Entry]:
     with os.scandir(folder) as entries:
-        return list(entries)
+        return list(islice(entries, most))
 
 
 def _is_folder(entry: Entry) -> bool:

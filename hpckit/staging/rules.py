@@ -1,6 +1,9 @@
 """Which paths are ignored: by git's own answer, or by `.gitignore` files where there is no git."""
 
+import functools
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -27,8 +30,13 @@ class GitRules:
                 self.paths.add(folder)
                 folder = folder.rpartition("/")[0]
 
+    @functools.cached_property
+    def _folded(self) -> set[str]:
+        return set(map(_fold, self.paths))
+
     def includes(self, path: str, is_folder: bool) -> bool:
-        return path in self.paths
+        # On a Mac, git keeps the case that a file had when it was added, and composes accents that the disk does not.
+        return path in self.paths or _fold(path) in self._folded
 
     def inside(self, folder: Path, prefix: str, has_gitignore: bool) -> Rules:
         return self
@@ -56,4 +64,14 @@ class PatternRules:
 
 def _is_pattern(line: str) -> bool:
     """git passes over a malformed line, where pathspec raises."""
-    return line.strip() != "!" and not line.rstrip().endswith("\\")
+    from pathspec import GitIgnoreSpec
+
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
+
+
+def _fold(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold()

@@ -27,6 +27,8 @@ class Freezer:
     def __init__(self, listing: Listing, store: Store, secrets: Mapping[str, str], dry_run: bool) -> None:
         self.listing, self.store, self.dry_run = listing, store, dry_run
         self.secrets = {name: os.fsencode(value) for name, value in secrets.items()}
+        # Enough of a hash to notice a new value, and far too little to learn it.
+        self._searched = sorted(f"{name} {short_hash(value)[:4]}" for name, value in secrets.items())
         self.withheld: dict[str, str] = {}  # files that are linked because they hold a secret, with its name
         self._index_file = store.root / "index" / "code" / short_hash(str(listing.root))
         self._index = _read_index(self._index_file)
@@ -42,7 +44,7 @@ class Freezer:
             if not self.dry_run:
                 if (snapshot != self._index["snapshot"] or self._written or not hashes) and not self._exists(snapshot):
                     self._publish(snapshot)
-                self._save_index({"snapshot": snapshot, "secrets": sorted(self.secrets), "files": hashes})
+                self._save_index({"snapshot": snapshot, "secrets": self._searched, "files": hashes})
             return snapshot
         finally:
             shutil.rmtree(self._draft, ignore_errors=True)
@@ -50,7 +52,7 @@ class Freezer:
     def _hash_files(self) -> dict[str, list[Any]]:
         """By path: size, mtime, ctime and hash. A changed file is written from the very bytes that were hashed."""
         hashes: dict[str, list[Any]] = {}
-        searched_before = self.secrets.keys() <= set(self._index["secrets"])
+        searched_before = set(self._searched) <= set(self._index["secrets"])
         fresh_since = time.time_ns() - _FRESH_NS
         for path, status in list(self.listing.files.items()):
             known = self._index["files"].get(path)

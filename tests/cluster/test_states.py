@@ -129,9 +129,15 @@ def test_a_controller_that_is_down_ends_no_run(mini):
     mini.release(run)
 
 
-def test_a_run_of_another_cluster_is_left_alone(slurm, mini):
+@pytest.mark.parametrize("included", [False, True])
+def test_a_run_of_another_cluster_is_left_alone(slurm, mini, included):
+    if included:
+        for site in (slurm, mini):
+            site.write({"slurm.conf": f"Include {site.env['SLURM_CONF']}\n"}, site.home)
+            site.env["SLURM_CONF"] = str(site.home / "slurm.conf")
     run = slurm.submit("--hold", "--", "true")
     elsewhere = {"SLURM_CONF": mini.env["SLURM_CONF"]}
+    assert "another queue" in slurm.refused("submit", "--after", run["id"], "--", "true", env=elsewhere)
     assert slurm.json("show", env=elsewhere)["state"] == "PENDING"
     assert "cluster testcluster" in slurm.hpckit("cancel", run["id"], env=elsewhere, code=1).stderr
     slurm.release(run)

@@ -80,6 +80,12 @@ def test_one_job_whatever_sbatch_prints(slurm, wrapper):
     slurm.release(run)
 
 
+def test_a_closed_terminal_does_not_undo_a_queued_job(slurm):
+    slurm.wrap("sbatch", 'until [[ -e ~/closed ]]; do sleep 0.1; done; echo banner; exec "$real" "$@"')
+    slurm.sh("hpckit submit --hold -- true 2>&1 | { read -r; exec <&-; touch ~/closed; }")
+    assert slurm.json("show")["job_ids"] == slurm.slurm_jobs()
+
+
 def test_a_job_with_the_users_own_comment_is_found_too(slurm):
     slurm.write({"exp.yaml": "run: x\nsbatch: {comment: mine}"})
     slurm.wrap("sbatch", f'"$real" "$@" >/dev/null; {TIMED_OUT}')
@@ -119,7 +125,7 @@ def test_ctrl_c_during_sbatch_reports_the_job(slurm, wrapper):
     until((slurm.home / "now").exists)
     os.killpg(submit.pid, signal.SIGINT)
     out, err = submit.communicate()
-    assert (submit.returncode, err.splitlines()[-1]) == (130, "Interrupted. Submitted before that: project-1.")
+    assert (submit.returncode, err.splitlines()[-1]) == (130, "Interrupted. Already queued: project-1.")
     assert json.loads(out)[0]["job_ids"] == slurm.slurm_jobs() == slurm.json("show")["job_ids"]
 
 

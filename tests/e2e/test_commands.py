@@ -129,6 +129,20 @@ def test_a_damaged_or_later_record_hides_no_other_run(local):
     assert "Upgrade" in local.hpckit("show", "project-2", code=1).stderr
 
 
+def test_keys_from_a_later_release_are_shown_past_but_not_rerun(local):
+    file = Path(local.finish("--", "true")["dir"], "hpckit-run.json")
+    record = json.loads(file.read_text())
+    record["experiment"]["novel"] = record["outcome"]["novel"] = record["novel"] = 1
+    file.write_text(json.dumps(record))
+    assert "COMPLETED" in local.hpckit("show").stdout
+    assert "`novel`" in local.refused("rerun")
+
+
+def test_a_module_may_set_the_path_of_the_venv(local):
+    local.write({"exp.yaml": "run: 'true'\nmodules: x\nvenv: $EBROOT/venv"})
+    assert 'VIRTUAL_ENV="${EBROOT}/venv"' in local.hpckit("submit", "--dry-run").stdout
+
+
 def test_logs(local):
     local.finish("--", "seq", "200000")
     assert local.hpckit("logs", "--tail", "2").stdout == "199999\n200000\n"

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from support.site import until
 
 from hpckit.staging.listing import LARGE_FILE_BYTES, MAX_ENTRIES
 
@@ -92,6 +94,7 @@ def test_sharing_code_never_reaches_through_a_link(local):
 def test_an_edit_that_keeps_size_and_mtime_is_seen(local):
     local.write({"a.py": "1"})
     before = (local.project / "a.py").stat()
+    until(lambda: time.time() > before.st_ctime + 2.1)  # a fresher file is read again in any case
     local.finish("--", "true")
     local.write({"a.py": "2"})
     os.utime(local.project / "a.py", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -101,8 +104,11 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(local):
 def test_a_damaged_snapshot_is_never_run(local):
     local.write({"a.py": "good", "b.py": "good"})
     tree = Path(local.show(local.finish("--", "cat", "a.py", "b.py"))["code"])
+    waiting = local.json("rerun", "--hold")[0]
     (tree / "a.py").chmod(0o644)
     (tree / "a.py").write_text("evil")
+    local.hpckit("release", waiting["id"])
+    assert "was edited" in local.hpckit("logs", "-f", code=1).stdout
     assert "was changed or removed" in local.refused("rerun")
     assert local.finish("--", "cat", "a.py", "b.py")["text"] == "goodgood"
     (tree / "b.py").unlink()
@@ -137,15 +143,53 @@ def test_what_is_frozen_linked_and_left_out(local, git):
     names = "datasets/loader.py datasets/cache/x.npy data/x ckpt/best.pt ckpt/old.pt pkg/__init__.py pkg/_C.so"
     names += " .env .env.local .env.example __pycache__/a.pyc .venv/pyvenv.cfg .venv/lib/a.py skipped.log"
     local.write(dict.fromkeys(names.split(), "x") | {".gitignore": "ckpt/\n*.so\n*.log\n"})
+    local.write({"main.py": "from datasets.loader import load", "data/prepare.py": ""})
     local.write({"exp.yaml": "run: cat skipped.log\ninputs: [data, datasets, ckpt/best.pt]"})
     if git:
         local.sh("git init -q .")
     tree, said = frozen(local)
     links = {path for path in paths_in(tree) if (tree / path).is_symlink()}
     assert links == {"data", "datasets/cache", "ckpt/best.pt", ".venv"}
-    code = {".gitignore", ".env.example", "exp.yaml", "datasets/loader.py", "pkg/__init__.py", "pkg/_C.so"}
+    code = {".gitignore", ".env.example", "exp.yaml", "main.py", "datasets/loader.py", "pkg/__init__.py", "pkg/_C.so"}
     assert paths_in(tree) - links == code
     assert "skipped.log is ignored" in said
+    assert "read live, not frozen: data/prepare.py" in said
+
+
+def test_a_large_output_from_a_trial_by_hand_is_not_shared(site):
+    for name in ("out.pt", "weights.bin", "best.pt"):
+        sparse(site.project / name, LARGE_FILE_BYTES + 1)
+    site.write({"save.sh": "echo $1 | tee out.pt >weights.bin"})
+    runs = [site.finish("--", "bash", "save.sh", word) for word in ("first", "second")]
+    for name in ("out.pt", "weights.bin"):
+        assert [Path(run["workdir"], name).read_text() for run in runs] == ["first\n", "second\n"]
+        assert (site.project / name).stat().st_size == LARGE_FILE_BYTES + 1
+    assert Path(runs[0]["workdir"], "best.pt").is_symlink()
+
+
+def test_ignored_folders_come_empty_but_without_those_of_earlier_runs(local):
+    local.write({".gitignore": "[z-a]\nlogs/", "logs/train/x": "", "logs/checkpoint-500/x": ""})
+    assert local.finish("--", "find logs")["text"] == "logs\nlogs/train\n"
+
+
+def test_a_file_whose_case_git_does_not_follow(local):
+    local.write({"Model.py": "x"})
+    local.commit()
+    local.sh("git config core.ignorecase true; mv Model.py model.py")
+    assert paths_in(frozen(local, "--", "true")[0]) == {"model.py"}
+
+
+def test_uv_may_not_sync_the_live_venv(local):
+    assert local.finish("--", "echo ${UV_NO_SYNC-unset}")["text"] == "unset\n"
+    local.write({".venv/pyvenv.cfg": ""})
+    assert local.finish("--", "echo ${UV_NO_SYNC-unset}")["text"] == "1\n"
+
+
+def test_a_secrets_new_value_is_searched_for_in_unchanged_files(local):
+    local.write({"exp.yaml": "run: 'true'\nsecrets: KEY", "a.py": "the-second-value"})
+    until(lambda: time.time() > (local.project / "a.py").stat().st_ctime + 2.1)
+    local.finish(env={"KEY": "the-first-value"})
+    assert "a.py holds the value" in local.refused("submit", env={"KEY": "the-second-value"})
 
 
 def test_links(local):

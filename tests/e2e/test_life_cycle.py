@@ -90,15 +90,16 @@ def test_setup_env_and_heredocs(site):
     assert site.finish()["text"] == "hello there\nbase.yaml\nbye\n"
 
 
-def test_cancel_gives_the_program_time_to_save(site):
+@pytest.mark.parametrize("command", ["python3 train.py", "bash wrapper.sh"])
+def test_cancel_gives_the_program_time_to_save(site, command):
     program = """
         import signal, sys, time
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), sys.exit("saved")))
         print("started")
         time.sleep(600)
     """
-    site.write({"train.py": program})
-    run = site.submit("--", "python3", "train.py")
+    site.write({"train.py": program, "wrapper.sh": "python3 train.py; echo after"})
+    run = site.submit("--", command)
     site.logged(run, "started")
     assert site.show(run)["state"] == "RUNNING"
     site.hpckit("cancel", run["id"])

@@ -1,5 +1,6 @@
 """GPUs here are only names in CUDA_VISIBLE_DEVICES, or lines from a stand-in nvidia-smi."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -85,6 +86,18 @@ def test_what_this_machine_does_not_have_is_refused(local):
     assert (partition[:11], "-p local" in partition) == ("exp.yaml:2:", True)
     assert (gpus[:11], "--gpu 0" in gpus) == ("exp.yaml:3:", True)
     assert (nodes[:11], "--nodes 1" in nodes) == ("exp.yaml:4:", True)
+
+
+def test_a_run_of_a_machine_that_is_gone_ends(local):
+    run = local.submit("--hold", "--", "true")
+    supervisor_of(run).kill()
+    record = Path(run["dir"], "hpckit-run.json")
+    host = json.loads(record.read_text())["host"]
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"host": "old-pod"}))
+    board = (local.storage / "local" / host).rename(local.storage / "local/old-pod")
+    assert local.show(run)["state"] == "PENDING"
+    os.utime(board / f"{run['job_ids'][0]}.alive", (0, 0))
+    assert local.show(run)["reason"] == "SupervisorLost"
 
 
 def test_states_stay_true_when_a_supervisor_is_killed(local):

@@ -60,4 +60,5 @@ def test_rows_of_squeue_and_sacct():
     }.items(),
 )
 def test_the_end_in_a_log(line, state):
-    assert state_in_log(f"loss 1\nslurmstepd: error: {line}\n") == state
+    assert state_in_log(f"loss 1\nslurmstepd: error: {line}\n", "1") == state
+    assert state_in_log(f"slurmstepd: error: {line}\n", "2") is None

@@ -1,6 +1,6 @@
 """The files through which one machine's jobs, and the commands that control them, talk.
 
-JOB.alive     locked for as long as the job's supervisor lives
+JOB.alive     locked for as long as the job's supervisor lives, and touched by it for other machines to see
 JOB.hold      the job may not start
 JOB.cancel    the job is to end
 JOB.turn      the job waits for GPUs, out of those that the file lists
@@ -9,6 +9,7 @@ gpu-*.lock    locked by the job that has the GPU
 
 import fcntl
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from hpckit.files import short_hash, write_atomically
 
 # Above Slurm's highest id, so that `scancel $SLURM_JOB_ID` in a local job can never hit a real one.
 FIRST_JOB_ID = 70_000_001
+HEARTBEAT = 30  # seconds
 
 
 class Board:
@@ -48,6 +50,13 @@ class Board:
         except FileNotFoundError:
             pass
         return False
+
+    def was_touched_lately(self, job_id: str) -> bool:
+        """For a job on another machine, or in a container that has since restarted under a new name."""
+        try:
+            return time.time() - self.file(job_id, "alive").stat().st_mtime < 20 * HEARTBEAT
+        except FileNotFoundError:
+            return False
 
     def clear(self, job_id: str) -> None:
         for kind in ("turn", "hold", "cancel", "alive"):

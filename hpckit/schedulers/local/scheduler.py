@@ -89,7 +89,7 @@ class LocalScheduler:
         if not run.job_id:
             return UNCONFIRMED if run.may_be_submitting() else NOT_SUBMITTED
         board = self._board(run)
-        supervised = not self._is_here(run) or board.is_alive(run.job_id)
+        supervised = self._is_supervised(run)
         events = run.events()  # read after the lock: a supervisor notes the end before it lets go
         if end := events.get("end"):
             return events.status(*end.words[:2])
@@ -109,7 +109,7 @@ class LocalScheduler:
             if not run.job_id:
                 run.withdraw()
                 run.settle(Status("CANCELLED", NOT_SUBMITTED.reason))
-            elif not self._is_here(run) or board.is_alive(run.job_id):
+            elif self._is_supervised(run):
                 board.file(run.job_id, "cancel").touch()
             elif not run.events().get("end"):  # its supervisor was killed
                 processes.kill_job(run.record["uuid"])
@@ -123,6 +123,9 @@ class LocalScheduler:
     def _board(self, run: Run) -> Board:
         return Board(self.store.root, run.record["host"])
 
-    def _is_here(self, run: Run) -> bool:
-        """Locks and processes can be seen only on the job's own machine, by its own user."""
+    def _is_supervised(self, run: Run) -> bool:
+        board, job_id = self._board(run), str(run.job_id)
+        return board.is_alive(job_id) if self.is_here(run) else board.was_touched_lately(job_id)
+
+    def is_here(self, run: Run) -> bool:
         return run.record["host"] == this_host() and run.record["user"] == os.getuid()

@@ -13,7 +13,7 @@ from hpckit.errors import HpckitError
 from hpckit.runs.events import note
 from hpckit.runs.run import Run
 from hpckit.schedulers.local import processes
-from hpckit.schedulers.local.board import Board
+from hpckit.schedulers.local.board import HEARTBEAT, Board
 
 KILL_WAIT = 10  # seconds from TERM to KILL
 _TICK = 0.1
@@ -29,6 +29,7 @@ class Supervisor:
         self.awaited = list(run.record["after"])
         self.gpu_locks: dict[str, int] = {}
         self.terminated = False
+        self.last_beat = time.monotonic()
 
     def supervise(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
@@ -40,6 +41,11 @@ class Supervisor:
             self.board.clear(self.job_id)
 
     def _cancelled(self) -> bool:
+        """Asked on every tick, so this is also where the heart beats."""
+        if time.monotonic() - self.last_beat > HEARTBEAT:
+            self.last_beat = time.monotonic()
+            with suppress(OSError):
+                os.utime(self.board.file(self.job_id, "alive"))
         return self.terminated or self.board.file(self.job_id, "cancel").exists()
 
     def _wait_for_turn(self) -> list[str] | None:
