@@ -21,7 +21,7 @@ from hpckit.spec import load
 from hpckit.spec.config import load_config
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
 from hpckit.spec.load import Overrides
-from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.problems import BadValue, Problems, did_you_mean
 from hpckit.spec.project import Source
 from hpckit.spec.secrets import find_secrets
 from hpckit.staging import code as staging
@@ -59,14 +59,13 @@ def plan_submit(
 ) -> list[Plan]:
     problems = Problems()
     config = load_config(problems)
-    loaded = [] if files else [load.load_command(command, overrides, config.defaults)]
+    loaded = [] if files else [load.load_command(command, overrides, problems, config.defaults)]
     for file in files:
         with problems.at():
-            loaded.append(load.load_file(file, overrides, config.defaults))
-    problems.raise_if_any()
-
-    store = Store(config.storage)
-    after = _unfinished_dependencies(store, options.after, progress)
+            loaded.append(load.load_file(file, overrides, problems, config.defaults))
+    store, after = Store(config.storage), []
+    with problems.at():
+        after = _unfinished_dependencies(store, options.after, progress)
     checked = [_check(store, *pair, Launch({}, options.hold, after), problems, progress) for pair in loaded]
     inputs = [staging.input_paths(*pair, problems) for pair in loaded]
     problems.raise_if_any()
@@ -74,10 +73,13 @@ def plan_submit(
     listings = [Listing(source, paths, store.root) for (_, source), paths in zip(loaded, inputs, strict=True)]
     if not options.dry_run:
         store.create()
+    # Experiments that are submitted together share a project, so each one's code is kept free of all their secrets.
+    secrets = {name: value for one in checked for name, value in one.launch.secrets.items()}
     plans = []
     for one, listing in zip(checked, listings, strict=True):
-        code = staging.freeze(one.experiment, listing, store, one.launch.secrets, options.dry_run, progress.warn)
-        progress.step("code", f"{describe_code(code)}, {'to be frozen' if options.dry_run else 'frozen'}")
+        code = staging.freeze(one.experiment, listing, store, secrets, options.dry_run, progress.warn)
+        live = f"; read live: {', '.join(sorted(listing.inputs))}" if listing.inputs else ""
+        progress.step("code", f"{describe_code(code)}, {'to be frozen' if options.dry_run else 'frozen'}{live}")
         for gap in describe_gaps(one.experiment, one.source, listing, code["private"]):
             progress.warn(gap)
         plans.append(Plan(store, *one, code))
@@ -89,7 +91,7 @@ def plan_rerun(typed: str | None, overrides: Overrides, options: Options, progre
     run = find_run(store, typed)
     if unknown := run.record["experiment"].keys() - run.experiment.to_json().keys():
         raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
-    experiment = load.apply(run.experiment, overrides)
+    experiment = load.apply(run.experiment, overrides, problems)
     launch = Launch({}, options.hold, _unfinished_dependencies(store, options.after, progress))
     checked = _check(store, experiment, run.source, launch, problems, progress)
     problems.raise_if_any()
@@ -100,8 +102,16 @@ def plan_rerun(typed: str | None, overrides: Overrides, options: Options, progre
     return Plan(store, *checked, code, run.id)
 
 
-def check_bash(experiment: Experiment, problems: Problems) -> None:
-    """A stray quote would otherwise show only after the wait in the queue."""
+def check_text(experiment: Experiment, problems: Problems, progress: Progress) -> None:
+    """A stray quote, or a variable that stays as text, would otherwise show only after the wait in the queue."""
+    for name, value in experiment.env.items():
+        if odd := re.search(r"^~/|\$\(|\$\{\w+[^\w}]", value):
+            progress.warn(f"In {name}, `{odd[0]}` stays as text: `env` expands only $NAME. Use $HOME, or `setup`.")
+    for name in re.findall(r"\$\{(\w+)\}", "" if isinstance(experiment.run, str) else " ".join(experiment.run)):
+        if name not in experiment.vars:
+            guess = did_you_mean(name, experiment.vars)
+            fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
+            progress.warn(f"${{{name}}} is not a var, so the program gets it as text. {fix}")
     for key, text in (("setup", experiment.setup), ("run", experiment.run)):
         if isinstance(text, str):
             try:
@@ -116,8 +126,8 @@ def check_bash(experiment: Experiment, problems: Problems) -> None:
 def _check(
     store: Store, experiment: Experiment, source: Source, launch: Launch, problems: Problems, progress: Progress
 ) -> _Checked:
-    check_bash(experiment, problems)
-    _check_environment(experiment, source, problems, progress)
+    check_text(experiment, problems, progress)
+    _check_environment(experiment, source, problems)
     with problems.at():
         launch = launch._replace(secrets=find_secrets(experiment, source, problems))
     try:
@@ -132,16 +142,13 @@ def _check(
     return _Checked(scheduler.check(experiment, problems), source, scheduler, launch)
 
 
-def _check_environment(experiment: Experiment, source: Source, problems: Problems, progress: Progress) -> None:
+def _check_environment(experiment: Experiment, source: Source, problems: Problems) -> None:
     for key, path, sign in (("venv", experiment.venv, "bin/python"), ("conda", experiment.conda, "conda-meta")):
         # A variable that is not set here may be set in the job, by a module.
         if path and (key == "venv" or is_path(path)) and not (experiment.modules and "$" in path):
             with problems.at(experiment.where(key)):
                 if not os.path.lexists((folder := resolve_path(path, source.folder)) / sign):
                     raise BadValue(f"there is no {key} environment at {for_display(folder)}. Make it first.")
-    for name, value in experiment.env.items():
-        if value.startswith("~/"):
-            progress.warn(f"{name} starts with ~, which stays as text. Write $HOME for the home folder.")
 
 
 def _unfinished_dependencies(store: Store, typed: Sequence[str], progress: Progress) -> list[Run]:

@@ -4,7 +4,8 @@ import difflib
 import os
 from pathlib import Path
 
-from hpckit.api.planning import check_bash
+from hpckit.api import Progress
+from hpckit.api.planning import check_text
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
 from hpckit.script.render import render_standalone
@@ -15,12 +16,13 @@ from hpckit.spec.secrets import find_secrets
 _MOST_DIFF_LINES = 20
 
 
-def render(file: Path, overrides: Overrides) -> str:
+def render(file: Path, overrides: Overrides, progress: Progress) -> str:
     """Reads no personal config, so that colleagues get the same bytes."""
-    experiment, source = load_file(file, overrides)
     problems = Problems()
-    check_bash(experiment, problems)
-    find_secrets(experiment, source, problems, required=False)
+    with problems.at():
+        experiment, source = load_file(file, overrides, problems)
+        check_text(experiment, problems, progress)
+        find_secrets(experiment, source, problems, required=False)
     problems.raise_if_any()
     return render_standalone(experiment, source)
 

@@ -23,10 +23,11 @@ def render(file: Path, out: Path | None, check: bool, **flags: Any) -> None:
       hpckit render exp.yaml -o job.sbatch --check
     """
     from hpckit.api import rendering
+    from hpckit.cli.output import Terminal
 
     if check and not out:
         raise click.UsageError("--check needs the script to compare with. Add -o OUT.")
-    script = rendering.render(file, overrides(flags))
+    script = rendering.render(file, overrides(flags), Terminal())
     if not out or (str(out) == "-" and not check):
         click.echo(os.fsencode(script), nl=False)
     elif check:

@@ -15,7 +15,12 @@ class _KeepsCommandApart(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         ctx.meta[_COMMAND] = args[cut + 1 :]
-        return super().parse_args(ctx, args[:cut])
+        try:
+            return super().parse_args(ctx, args[:cut])
+        except click.NoSuchOption as error:
+            if not any(word.endswith((".py", ".sh")) for word in args[:cut]):
+                raise
+            ctx.fail(f"No such option: {error.option_name}. A command and its own flags go after `--`.")
 
 
 @click.command(cls=_KeepsCommandApart)

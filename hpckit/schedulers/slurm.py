@@ -101,6 +101,8 @@ class SlurmScheduler:
             time.sleep(pause)
             try:
                 if job := _matches([run], jobs.my_jobs(run.record["sent_to"])).get(run.id):
+                    if reply.refused and job.state == "FAILED" and not job.nodes:
+                        break  # Slurm keeps a record of some of the jobs that it refuses
                     return job.id
                 failure = None
             except SlurmError as error:

@@ -4,7 +4,9 @@ from hpckit.script.quoting import directive_value
 from hpckit.spec.experiment import LOCAL, Experiment
 
 
-def directives(experiment: Experiment, name: str | None, log: str, folder: str | None = None) -> list[str]:
+def directives(
+    experiment: Experiment, name: str | None, log: str | None = None, folder: str | None = None
+) -> list[str]:
     """`log` is an sbatch file pattern: see `literal_pattern`."""
     extra = dict(experiment.sbatch)
     gres = [_gpu_gres(experiment), extra.pop("gres", None)]

@@ -39,7 +39,8 @@ class RunPaths(NamedTuple):
 def render_standalone(experiment: Experiment, source: Source) -> str:
     """The script to commit: it depends on the project's files alone."""
     name = None if _is_named_after_the_clone(experiment, source) else experiment.name
-    return _render(experiment, source, None, directives(experiment, name, f"{literal_pattern(name or 'slurm')}-%j.out"))
+    # Slurm's own log, slurm-JOBID.out, is the only relative one that survives a `%` in the name of a folder.
+    return _render(experiment, source, None, directives(experiment, name))
 
 
 def render_submitted(experiment: Experiment, source: Source, run: RunPaths) -> str:

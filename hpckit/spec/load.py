@@ -26,25 +26,28 @@ class Overrides(NamedTuple):
     assignments: Sequence[str] = ()  # VAR=VALUE
 
 
-def load_file(path: Path, overrides: Overrides, defaults: Sequence[Defaults] = ()) -> tuple[Experiment, Source]:
-    """Read an experiment file. `defaults` are the personal ones, which `render` leaves out."""
+def load_file(
+    path: Path, overrides: Overrides, problems: Problems, defaults: Sequence[Defaults] = ()
+) -> tuple[Experiment, Source]:
+    """Read an experiment file. `defaults` are the personal ones, which `render` leaves out.
+
+    A key with a mistake is added to `problems` and left out, so that the caller can check the rest too.
+    """
     file = _experiment_file(path)
-    source, problems = locate(file.parent, file), Problems()
+    source = locate(file.parent, file)
     layers = _default_layers(source, defaults, problems)
-    try:
-        layers += _FileChain(source.folder, problems).read(file)
-    except InputError as error:  # with a file unread, every further message would be a guess
-        problems.add("", str(error))
-        problems.raise_if_any()
+    layers += _FileChain(source.folder, problems).read(file)
     if not any("run" in layer for layer in layers):
         problems.add(f"{for_display(file)}:1", "`run` is missing. Add the command, as in `run: python train.py`.")
     stem = source.folder.name if file.stem == "exp" else file.stem
     return _combine([{"name": Setting(values.name_from(stem), "")}, *layers], overrides, problems), source
 
 
-def load_command(argv: Sequence[str], overrides: Overrides, defaults: Sequence[Defaults]) -> tuple[Experiment, Source]:
+def load_command(
+    argv: Sequence[str], overrides: Overrides, problems: Problems, defaults: Sequence[Defaults]
+) -> tuple[Experiment, Source]:
     """The experiment for `submit -- CMD`. One word with spaces in it is bash, as it is for ssh."""
-    source, problems = locate(Path.cwd()), Problems()
+    source = locate(Path.cwd())
     is_bash = len(argv) == 1 and len(argv[0].split()) > 1 and not os.path.exists(argv[0])
     run = Node(argv[0] if is_bash else [Node(word, "") for word in argv], "the command")
     # With no file to declare vars in, naming one in the command declares it.
@@ -59,7 +62,7 @@ def load_command(argv: Sequence[str], overrides: Overrides, defaults: Sequence[D
     return _combine(layers, overrides, problems), source
 
 
-def apply(experiment: Experiment, overrides: Overrides) -> Experiment:
+def apply(experiment: Experiment, overrides: Overrides, problems: Problems) -> Experiment:
     """An experiment that is already resolved, with flags on top."""
     layer: Layer = {}
     for key in (item.name for item in fields(experiment) if item.name != "origins"):
@@ -68,7 +71,7 @@ def apply(experiment: Experiment, overrides: Overrides) -> Experiment:
             layer |= {f"{key}.{name}": Setting(entry, "") for name, entry in value.items()}
         else:
             layer[key] = Setting(value, "")
-    return _combine([layer], overrides, Problems())
+    return _combine([layer], overrides, problems)
 
 
 def _experiment_file(path: Path) -> Path:
@@ -136,8 +139,7 @@ def _combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> E
         with problems.at("-s"):
             merged |= _assigned(assignment, merged)
     _check_names(merged, problems)
-    problems.raise_if_any()
-    keys: dict[str, Any] = {key: {} for key in MAPPINGS}
+    keys: dict[str, Any] = {"run": ""} | {key: {} for key in MAPPINGS}
     for key, setting in merged.items():
         group, _, name = key.partition(".")
         if setting.value is not None:

@@ -1,5 +1,6 @@
 """Collecting mistakes, so that the user sees all of them at once."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -31,11 +32,17 @@ class Problems:
                 self.add("", line)
 
     def raise_if_any(self) -> None:
-        lines = list(self._lines)
+        files = list(dict.fromkeys(_place(line)[0] for line in self._lines))
+        lines = sorted(self._lines, key=lambda line: (files.index(_place(line)[0]), _place(line)[1]))
         if len(lines) > MAX_SHOWN:
             lines[MAX_SHOWN:] = [f"... and {len(lines) - MAX_SHOWN} more."]
         if lines:
             raise InputError("\n".join(lines))
+
+
+def _place(line: str) -> tuple[str, int]:
+    match = re.match(r"(.+?):([0-9]+): ", line)
+    return (match[1], int(match[2])) if match else (line, 0)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str | None:

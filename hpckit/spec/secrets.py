@@ -10,6 +10,7 @@ from hpckit.files import for_display
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
+from hpckit.spec.settings import MAPPINGS
 from hpckit.spec.text import read_text
 
 # A shorter value, such as `1` or `admin`, turns up in other text by chance.
@@ -31,7 +32,10 @@ def find_secrets(experiment: Experiment, source: Source, problems: Problems, req
             problems.add(
                 experiment.where("secrets"), f"{name} is not set. Export it, or add {name}=... to .env.{notes}"
             )
-    for key, value in experiment.to_json().items():
+    entries = experiment.to_json()
+    for group in MAPPINGS:
+        entries |= {f"{group}.{name}": value for name, value in entries.pop(group, {}).items()}
+    for key, value in entries.items():
         for name, secret in searchable(found).items():
             if json.dumps(secret)[1:-1] in json.dumps(value) and key not in ("secrets", "account", "partition"):
                 problems.add(

@@ -89,6 +89,8 @@ def bash(node: Node) -> str:
         ended = 0 < len(above.strip()) < 70 and not re.search(r"([:;&|>]|>[-+])\s*$", above)
         if ended and _STARTS_A_COMMAND.match(below) and f"\n{below.strip()}" not in text(node):
             raise BadValue(f"YAML joins these lines, so {shown(below.split()[0])} would become an argument. {fix}")
+    if node.folded and node.folded[0].rstrip(" +-").endswith(">") and re.search(r"[^\\]\n\s+--?\w", text(node)):
+        raise BadValue("under `>`, a line that is indented further starts a new command. Indent all lines alike.")
     return text(node).strip("\n")
 
 
@@ -104,6 +106,10 @@ def command(node: Node) -> str | tuple[str, ...]:
     argv = tuple(map(text, node.value))
     if not argv or not argv[0].strip():
         raise BadValue("the command is empty. Write one, such as `run: [python, train.py]`.")
+    # Where other commas have a space after them, one that has none was typed as a part of the word.
+    glued = [item.value for item in node.value[:-1] if item.glued]
+    if glued and len(glued) < len(argv) - 1:
+        raise BadValue(f"inside [...], the comma after {shown(str(glued[0]))} ends the word. Quote it, or add a space.")
     if re.match(r"[^/\s]+\s", argv[0]):
         raise BadValue(
             f"a list is one command with a word in each entry, and no program is called {shown(argv[0])}. "
@@ -115,9 +121,14 @@ def command(node: Node) -> str | tuple[str, ...]:
 def secret_names(node: Node) -> tuple[str, ...]:
     # No message quotes the text: people paste values here.
     names = () if isinstance(node.value, dict) else words(node)
-    if isinstance(node.value, dict) or not all(name.isidentifier() and name.isascii() for name in names):
+    if isinstance(node.value, dict) or not all(map(_is_a_name, names)):
         raise BadValue("list names only, as in `secrets: [HF_TOKEN]`. Put the values in the environment or in .env.")
     return tuple(dict.fromkeys(map(env_name, names)))
+
+
+def _is_a_name(text: str) -> bool:
+    is_token = re.search(r"(?=[A-Za-z0-9]*[a-z])[A-Za-z0-9]{24}", text)
+    return text.isidentifier() and text.isascii() and not is_token
 
 
 def env_name(name: str) -> str:

@@ -25,6 +25,7 @@ class Node(NamedTuple):
     where: str  # FILE:LINE, or the flag that gave the value
     plain: bool = False  # typed without quotes
     folded: tuple[str, ...] = ()  # the lines as typed, if YAML joined several into this text
+    glued: bool = False  # a comma with no space after it ended this text, which may have been meant to go on
 
     @property
     def is_null(self) -> bool:
@@ -80,7 +81,9 @@ class _TreeBuilder:
     def scalar(self, event: yaml.ScalarEvent, where: str) -> Node:
         first, last = _line(event.start_mark), _line(event.end_mark)
         joined = last > first and event.style in ("", None, ">", "'")
-        return Node(event.value, where, not event.style, tuple(self.lines[first : last + 1]) if joined else ())
+        after = "".join(self.lines[last : last + 1])[getattr(event.end_mark, "column", 0) :]
+        glued = not event.style and re.match(r",[^\s\]}]", after) is not None
+        return Node(event.value, where, not event.style, tuple(self.lines[first : last + 1]) if joined else (), glued)
 
     def alias(self, anchor: str, where: str) -> Node:
         self.aliases += 1
@@ -98,9 +101,12 @@ class _TreeBuilder:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         children = self.children(depth)
+        value = Node("", "")
         for key in children:
-            value = next(children)
-            if not isinstance(key.value, str):
+            previous, value = value, next(children)
+            if previous.glued and value.is_null:
+                self.problems.add(key.where, "inside {...}, a comma ends the value. Put the whole value in quotes.")
+            elif not isinstance(key.value, str):
                 self.problems.add(key.where, "a key must be a word. If the braces are text, put the value in quotes.")
             elif key.plain and key.value == "<<":
                 for source in value.value if isinstance(value.value, list) else [value]:

@@ -12,11 +12,9 @@ from hpckit.spec.experiment import Experiment, is_rooted, resolve_path
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
 from hpckit.spec.secrets import searchable
-from hpckit.staging.listing import Listing
+from hpckit.staging.listing import DEFAULT_INPUTS, Listing
 from hpckit.staging.mentions import may_be_written
 from hpckit.staging.snapshot import Freezer, is_intact
-
-DEFAULT_INPUTS = ("data", "datasets")
 
 
 def input_paths(experiment: Experiment, source: Source, problems: Problems) -> set[str]:

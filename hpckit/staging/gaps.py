@@ -11,7 +11,7 @@ from hpckit.spec.experiment import Experiment, is_path, resolve_path
 from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source
 from hpckit.spec.units import describe_bytes
-from hpckit.staging.listing import Listing
+from hpckit.staging.listing import DEFAULT_INPUTS, Listing
 
 _MOST_NAMED = 3
 
@@ -28,6 +28,11 @@ def describe_gaps(experiment: Experiment, source: Source, listing: Listing, priv
             f"Large files are linked, not frozen: {_some([sized[path] for path in private])}. These look like outputs, "
             "so each job works on a copy. To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
         )
+    # The command seldom names these, yet the program is likely to read them.
+    if hollow := [
+        p for p in listing.emptied if os.path.basename(p) in DEFAULT_INPUTS or os.path.islink(source.project / p)
+    ]:
+        yield f"Ignored, so empty in the job: {_some(sorted(hollow))}. If the job reads one, list it under `inputs`."
     if listing.live_code:
         yield f"Code under `inputs` is read live, not frozen: {_some(listing.live_code)}."
     if re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):

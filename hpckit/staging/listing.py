@@ -16,6 +16,7 @@ from hpckit.staging.git import Checkout, TooManyFiles, read_checkout
 from hpckit.staging.mentions import SOURCE_SUFFIXES, is_imported, source_text
 from hpckit.staging.rules import GitRules, PatternRules, Rules
 
+DEFAULT_INPUTS = ("data", "datasets")
 LARGE_FILE_BYTES = 10 * 1024**2
 MAX_ENTRIES = 20_000
 MAX_TOTAL_BYTES = 500 * 1024**2
@@ -49,14 +50,14 @@ class Listing:
         self.live_links: list[str] = []  # the user's own links to things that are not frozen
         self.live_code: list[str] = []  # scripts and configs that are under an input
         self.checkout: Checkout | None = None
-        self._inputs, self._start, self._storage = inputs, source.subfolder, os.path.realpath(storage)
+        self.inputs, self._start, self._storage = set(inputs), source.subfolder, os.path.realpath(storage)
         self._bytes = 0
         self._inner_links: dict[str, str] = {}
         try:
             self._walk("", _entries(self.root), PatternRules())
         except TooManyFiles:
             raise self._too_large(f"more than {MAX_ENTRIES:,} files") from None
-        for path in sorted(inputs):
+        for path in sorted(self.inputs):
             self._add_input(path)
         for path, target in self._inner_links.items():
             if target != "." and not self.has(target):
@@ -80,7 +81,7 @@ class Listing:
     def _walk(self, prefix: str, entries: list[Entry], rules: Rules) -> None:
         folder, names = self.root / prefix, {entry.name for entry in entries}
         if ".git" in names:
-            inputs = [path.removeprefix(prefix) for path in self._inputs if path.startswith(prefix)]
+            inputs = [path.removeprefix(prefix) for path in self.inputs if path.startswith(prefix)]
             checkout = read_checkout(folder, inputs)
             rules = GitRules(prefix, checkout.paths) if checkout else PatternRules()
             self.checkout = self.checkout if prefix else checkout
@@ -89,7 +90,7 @@ class Listing:
         for entry in entries:
             path = prefix + entry.name
             # A home's hidden files are keys, tokens and caches, not code.
-            if path in self._inputs or entry.path == self._storage or (is_home and entry.name.startswith(".")):
+            if path in self.inputs or entry.path == self._storage or (is_home and entry.name.startswith(".")):
                 continue
             if _is_folder(entry):
                 self._add_folder(path, entry, rules)
@@ -110,6 +111,8 @@ class Listing:
             self._walk(f"{path}/", _entries(entry), PatternRules() if path == self._start else GitRules("", ()))
         elif _NEVER.fullmatch(entry.name):
             return
+        elif not included and all(os.path.exists(f"{entry.path}/{up}__init__.py") for up in ("", "../")):
+            self.inputs.add(path)  # a subpackage that a pattern such as `data/` ignores by accident
         elif not included:
             if not _NOT_RECREATED.fullmatch(entry.name):  # a program may write logs/x and never make logs/
                 self._add_empty(path, depth=2)

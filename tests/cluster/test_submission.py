@@ -58,6 +58,11 @@ def test_slurms_refusal_is_shown_and_leaves_nothing(slurm):
     assert slurm.slurm_jobs() == slurm.json("ps", "-a") == []
 
 
+def test_a_refusal_of_which_slurm_keeps_a_record_is_still_a_refusal(slurm):
+    assert "Requested node configuration is not available" in slurm.refused("submit", "--gpu", "1", "--", "true")
+    assert slurm.json("ps", "-a") == []
+
+
 @pytest.mark.parametrize(
     "wrapper",
     [

@@ -63,10 +63,13 @@ def test_every_file_is_checked_before_any_is_submitted(local):
 
 def test_what_would_fail_after_the_wait_is_refused_now(local):
     local.write(
-        {"exp.yaml": "run: echo 'open\nvenv: gone\nsecrets: [HF_TOKEN]\ninputs: [nothing]", ".env": b"\nHF TOKEN"}
+        {
+            "exp.yaml": "run: echo 'open\nvenv: gone\nsecrets: [HF_TOKEN]\ninputs: [nothing]\ngpsu: 1",
+            ".env": b"\nHF TOKEN",
+        }
     )
     lines = local.refused("submit").splitlines()
-    assert [line.split()[0] for line in lines] == [*(f"exp.yaml:{n}:" for n in range(1, 5)), "Nothing"]
+    assert [line.split()[0] for line in lines] == [*(f"exp.yaml:{n}:" for n in range(1, 6)), "Nothing"]
     assert ".env:2 is not NAME=value" in lines[2]
 
 
@@ -77,6 +80,18 @@ def test_a_secrets_value_is_refused_where_it_would_be_stored(local):
     local.write({"train.py": "login('hunter2-hunter2')"})
     messages.append(local.refused("submit"))
     assert all("the secret TOKEN" in message and "hunter2" not in message for message in messages)
+
+
+def test_a_secret_of_one_file_stays_out_of_the_code_of_the_others(local):
+    local.write({"a.yaml": "run: 'true'\nsecrets: KEY", "b.yaml": "run: 'true'", "keys.txt": "hunter2-hunter2"})
+    local.hpckit("submit", "a.yaml", "b.yaml", "--hold", env={"KEY": "hunter2-hunter2"})
+    assert [path.is_symlink() for path in local.storage.rglob("keys.txt")] == [True]
+
+
+def test_what_looks_like_a_variable_but_stays_text_gets_a_note(local):
+    local.write({"exp.yaml": 'run: [echo, "${lrr}"]\nvars: {lr: 1}\nenv: {A: "${B:-c}", D: ~/x}'})
+    notes = local.hpckit("render").stderr.splitlines()
+    assert ["`${B:`" in notes[0], "`~/`" in notes[1], "Did you mean ${lr}?" in notes[2]] == [True] * 3
 
 
 def test_a_dry_run_prints_the_script_and_stores_nothing(local):

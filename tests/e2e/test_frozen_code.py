@@ -172,6 +172,18 @@ def test_ignored_folders_come_empty_but_without_those_of_earlier_runs(local):
     assert local.finish("--", "find logs")["text"] == "logs\nlogs/train\n"
 
 
+def test_what_an_ignore_pattern_hides_by_accident(local):
+    local.write(
+        {".gitignore": "data/\nckpt", "pkg/__init__.py": "", "pkg/data/__init__.py": "", "data/x": "", "w/x": ""}
+    )
+    local.write({"exp.yaml": "run: 'true'\ninputs: w"})
+    local.sh("ln -s ../home ckpt")
+    tree, said = frozen(local)
+    assert not (tree / "pkg/data/__init__.py").is_symlink()
+    assert "pkg/data/__init__.py" in paths_in(tree)
+    assert "empty in the job: ckpt, data." in said
+
+
 def test_a_file_whose_case_git_does_not_follow(local):
     local.write({"Model.py": "x"})
     local.commit()

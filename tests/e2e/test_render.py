@@ -72,7 +72,7 @@ def test_shellcheck_passes(local, command, environment):
     local.call("shellcheck", "job.sbatch")
 
 
-@pytest.mark.parametrize("start", [".", "sub dir"])
+@pytest.mark.parametrize("start", [".", "sub 5%j"])
 def test_a_colleague_runs_it_from_a_fresh_clone_without_hpckit(slurm, colleague, start):
     spec = """
         name: "it's 50%j #1"
@@ -81,14 +81,14 @@ def test_a_colleague_runs_it_from_a_fresh_clone_without_hpckit(slurm, colleague,
         partition: a800
         gpus: 1
     """
-    slurm.write({"sub dir/exp.yaml": spec, "sub dir/code.txt": "code\n"})
-    slurm.sh("git init -q .; hpckit render 'sub dir/exp.yaml' -o 'sub dir/job.sbatch'")
+    slurm.write({"sub 5%j/exp.yaml": spec, "sub 5%j/code.txt": "code\n"})
+    slurm.sh("git init -q .; hpckit render 'sub 5%j/exp.yaml' -o 'sub 5%j/job.sbatch'")
     slurm.commit()
     slurm.sh("git bundle create -q ../code.bundle HEAD")
     colleague.sh(f"! command -v hpckit; git clone -q {slurm.root}/code.bundle .")
     folder = colleague.project / start
-    job = colleague.call("sbatch", "--parsable", "--wait", colleague.project / "sub dir/job.sbatch", cwd=folder).stdout
-    assert (folder / f"it's 50%j #1-{job.strip()}.out").read_text()[:-2] == "code\n3.10 "
+    job = colleague.call("sbatch", "--parsable", "--wait", colleague.project / "sub 5%j/job.sbatch", cwd=folder).stdout
+    assert (folder / f"slurm-{job.strip()}.out").read_text()[:-2] == "code\n3.10 "
     assert (folder / "runs" / f"it's 50%j #1-{job.strip()}" / "out.pt").exists()
 
 
@@ -108,6 +108,18 @@ def test_dotenv_means_the_same_with_and_without_hpckit(local, dotenv):
     local.write({"exp.yaml": "secrets: TOKEN\nrun: printenv TOKEN", ".env": dotenv})
     local.hpckit("render", "-o", "job.sbatch")
     assert local.sh("bash job.sbatch") == local.finish()["text"] == "a=b$c`d\n"
+
+
+def test_shellcheck_passes_with_one_secret(local):
+    need(shutil.which("shellcheck"), "shellcheck")
+    local.write({"exp.yaml": "run: python train.py\nsecrets: HF_TOKEN"})
+    local.sh("hpckit render -o job.sbatch; shellcheck job.sbatch")
+
+
+@pytest.mark.parametrize("dotenv", [b'TOKEN="one\ntwo"', b"TOKEN='a\\\\b'"])
+def test_a_value_that_the_script_cannot_read_stops_it(local, dotenv):
+    local.write({"exp.yaml": "secrets: TOKEN\nrun: echo ran", ".env": dotenv})
+    assert "Export it instead" in local.call("bash", "-c", "hpckit render | bash", code=1).stderr
 
 
 def test_a_missing_secret_stops_the_script(local):

@@ -7,6 +7,7 @@ from support.site import REPO
 
 from hpckit.cli.main import COMMANDS
 from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.problems import Problems
 from hpckit.spec.settings import KEYS
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
@@ -26,7 +27,9 @@ def test_every_key_and_command_is_listed():
 def test_the_example_experiment_loads(page, tmp_path):
     (example,) = re.findall(r"(?s)```yaml\n(.*?)```", (REPO / page).read_text())
     (tmp_path / "exp.yaml").write_text(example)
-    assert load_file(tmp_path / "exp.yaml", Overrides())[0].name == "dit"
+    problems = Problems()
+    assert load_file(tmp_path / "exp.yaml", Overrides(), problems)[0].name == "dit"
+    problems.raise_if_any()
 
 
 def test_the_example_script_is_the_real_one():

@@ -53,8 +53,10 @@ def load(content, *assignments, file="exp.yaml", **flags):
     write(file, content)
     problems = Problems()
     config = load_config(problems)
+    with problems.at():
+        experiment, _ = load_file(Path(file), Overrides(flags, assignments), problems, config.defaults)
     problems.raise_if_any()
-    return load_file(Path(file), Overrides(flags, assignments), config.defaults)[0]
+    return experiment
 
 
 def refusal(*args, **kwargs):
@@ -102,7 +104,7 @@ def test_an_experiment_survives_its_record():
 
 def test_all_mistakes_come_at_once_with_their_lines():
     lines = refusal("run: x\nparttion: a\nmem: lots\nvars:\n  a-b: 1\n  PATH: 2\nmem: 1G\nmemory: 1G\n").splitlines()
-    assert sorted(line.split(" ")[0] for line in lines) == [f"exp.yaml:{n}:" for n in (2, 3, 5, 6, 7, 8)]
+    assert [line.split(" ")[0] for line in lines] == [f"exp.yaml:{n}:" for n in (2, 3, 5, 6, 7, 8)]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,9 @@ def test_all_mistakes_come_at_once_with_their_lines():
         ("run: x\nvars: {lr:1}", 2, "colon and a space"),
         ("name:\u00a0a\nrun: x", 1, "no-break space"),
         ("```yaml\nrun: x\n```", 1, "Markdown fence"),
+        ("run: [echo, --gpus=0,1]", 1, "comma after '--gpus=0'"),
+        ("run: x\nsbatch: {mail-type: END,FAIL}", 2, "in quotes"),
+        ("run: >\n  python a.py\n    --lr 1", 1, "Indent all lines alike"),
         ("run: echo loss: 1", 1, "in quotes"),
         ('run: "echo\ngpus: 1', 1, "never closed"),
         ("run: [a, b\ngpus: 1", 1, "not closed"),
@@ -160,7 +165,13 @@ def test_a_mistake_gives_its_line_and_the_fix(content, line, words):
 
 
 @pytest.mark.parametrize(
-    "content", ["secrets: [HF=hunter2]", "secrets: {HF: hunter2}", "secrets: HF\nenv: {HF: hunter2}"]
+    "content",
+    [
+        "secrets: [HF=hunter2]",
+        "secrets: {HF: hunter2}",
+        "secrets: hf_" + "hunter2" * 5,
+        "secrets: HF\nenv: {HF: hunter2}",
+    ],
 )
 def test_a_secret_pasted_into_the_file_is_refused_and_not_echoed(content):
     message = refusal(f"run: x\n{content}")
@@ -234,6 +245,12 @@ def test_set_changes_only_declared_vars():
 
 
 def test_a_command_declares_the_vars_that_it_names():
-    assert load_command(["echo", "${lr}"], Overrides({}, ["lr=1"]), ())[0].vars == {"lr": "1"}
-    with pytest.raises(InputError, match="no var called lr"):
-        load_command(["echo"], Overrides({}, ["lr=1"]), ())
+    problems = Problems()
+    assert load_command(["echo", "${lr}"], Overrides({}, ["lr=1", "seed=1"]), problems, ())[0].vars == {"lr": "1"}
+    with pytest.raises(InputError, match="no var called seed"):
+        problems.raise_if_any()
+
+
+def test_commas_without_spaces_are_fine_where_all_are_so():
+    found = load("run: [echo,a,b]\nvars: {a: 1,b: 2}")
+    assert (found.run, found.vars) == (("echo", "a", "b"), {"a": "1", "b": "2"})

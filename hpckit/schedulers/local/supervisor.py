@@ -99,6 +99,8 @@ class Supervisor:
             state = self._watch(script)
         finally:
             processes.kill_job(self.run.record["uuid"])
+        if not state and script.returncode < 0:
+            return ["FAILED", "RaisedSignal"]
         return [state or ("FAILED" if script.returncode else "COMPLETED")]
 
     def _watch(self, script: "subprocess.Popen[bytes]") -> str | None:
