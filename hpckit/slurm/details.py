@@ -1,0 +1,144 @@
+"""Everything that Slurm can tell about one job, whoever submitted it."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from hpckit.slurm.commands import SlurmError, Unreachable, call
+from hpckit.slurm.jobs import SEPARATOR, is_accounting_off
+from hpckit.slurm.records import Record, megabytes, names, number, read_records, read_tres, seconds
+
+JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
+_FIELDS = ("JobID", "JobIDRaw", "State", "ExitCode", "Elapsed", "Timelimit", "ReqTRES", "MaxRSS", "NodeList", "Partition")
+_FIELDS += ("User", "JobName", "WorkDir")
+
+
+class Details(NamedTuple):
+    id: str
+    state: str
+    name: str = ""
+    reason: str | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    elapsed: int | None = None
+    time_limit: int | None = None
+    mem: int | None = None  # megabytes on one node
+    nodes: str | None = None
+    partition: str | None = None
+    expected_start: int | None = None
+    dependency: str | None = None
+    user: str | None = None
+    workdir: str | None = None
+    logs: Sequence[str] = ()
+    options: dict[str, str] | None = None  # its request, as sbatch options
+    cancelled_by: int | None = None  # a user id
+    step_out_of_memory: bool = False
+
+
+def from_controller(job_id: str, cluster: str | None = None) -> Details | None:
+    try:
+        output = call("scontrol", "show", "job", job_id, cluster=cluster)
+    except Unreachable:
+        raise
+    except SlurmError:  # it has forgotten the job, or hides it
+        return None
+    return _most_telling([read_job(record) for record in read_records(output, "JobId")])
+
+
+def from_accounting(job_id: str, cluster: str | None = None) -> Details | None:
+    options = ("--noheader", "--parsable2", f"--delimiter={SEPARATOR}", f"--format={','.join(_FIELDS)}")
+    try:
+        output = call("sacct", *options, f"--jobs={job_id}", cluster=cluster)
+    except SlurmError as error:
+        if is_accounting_off(error):
+            return None
+        raise
+    rows = [dict(zip(_FIELDS, line.split(SEPARATOR), strict=False)) for line in output.split("\n")]
+    return read_accounts([row for row in rows if len(row) == len(_FIELDS)])
+
+
+def read_job(record: Record) -> Details:
+    tres = read_tres(record.get("ReqTRES") or record.get("TRES"))
+    nodes = tres.get("node") or 1
+    reason = record.get("Reason")
+    options = {
+        "partition": record.get("Partition"),
+        "account": record.get("Account"),
+        "qos": record.get("QOS"),
+        "constraint": record.get("Features"),
+        "nodes": record.get("NumNodes"),
+        "ntasks": record.get("NumTasks"),
+        "cpus-per-task": record.get("CPUs/Task"),
+        "gres": record.get("TresPerNode"),
+        "gpus": re.sub(r"(gres[:/])?gpu[:=]", "", record.get("TresPerJob", "")),
+        "mem": record.get("MinMemoryNode"),
+        "mem-per-cpu": record.get("MinMemoryCPU"),
+        "time": record.get("TimeLimit", "0"),
+    }
+    task = f"{record['ArrayJobId']}_{record['ArrayTaskId']}" if number(record.get("ArrayTaskId")) is not None else None
+    return Details(
+        task or record["JobId"],
+        record.get("JobState", "UNKNOWN"),
+        record.get("JobName", ""),
+        reason.replace("_", " ") if reason and re.search(r"[a-z,]_[A-Za-z]", reason) else reason,
+        *_code_and_signal(record.get("ExitCode")),
+        elapsed=seconds(record.get("RunTime")),
+        time_limit=seconds(record.get("TimeLimit")),
+        mem=megabytes(record.get("MinMemoryNode")) or tres.get("mem", 0) // nodes or None,
+        nodes=record.get("NodeList"),
+        partition=record.get("Partition"),
+        expected_start=number(record.get("StartTime")),
+        dependency=record.get("Dependency"),
+        user=record.get("UserId", "").partition("(")[0] or None,
+        workdir=record.get("WorkDir"),
+        logs=list(dict.fromkeys(record[key] for key in ("StdOut", "StdErr") if key in record)),
+        options={name: value for name, value in options.items() if value},
+    )
+
+
+def read_accounts(rows: Sequence[Record]) -> Details | None:
+    """From a job's rows and its steps': a job may be FAILED, or even COMPLETED, while only a step ran out of memory."""
+    starved = {row["JobID"].partition(".")[0] for row in rows if row["State"] == "OUT_OF_MEMORY"}
+    jobs = []
+    for row in (row for row in rows if "." not in row["JobID"] and row["State"]):
+        tres = read_tres(row.get("ReqTRES"))
+        state, _, by = row["State"].partition(" by ")
+        details = Details(row["JobID"], state, row.get("JobName", ""), None, *_code_and_signal(row["ExitCode"]))
+        jobs.append(
+            details._replace(
+                elapsed=seconds(row.get("Elapsed")),
+                time_limit=seconds(row.get("Timelimit")),
+                mem=tres.get("mem", 0) // (tres.get("node") or 1) or None,
+                nodes=None if row["NodeList"] == "None assigned" else row["NodeList"],
+                partition=row["Partition"],
+                user=row["User"],
+                workdir=row.get("WorkDir"),
+                cancelled_by=number(by),
+                step_out_of_memory=row["JobID"] in starved,
+            )
+        )
+    return _most_telling(jobs)
+
+
+def waiting_jobs() -> dict[str, int]:
+    """By partition: the jobs that wait only for their turn. Held and dependent ones are in nobody's way."""
+    counts: dict[str, int] = {}
+    with suppress(SlurmError):
+        output = call("squeue", "--all", "--array", "--states=PENDING", "--noheader", "--format=%P|%r")
+        for partitions, _, reason in (line.partition("|") for line in output.splitlines()):
+            if not re.match(r"JobHeld|Dependency|BeginTime|Partition\w+Limit|JobArrayTaskLimit", reason):
+                for partition in names(partitions):
+                    counts[partition] = counts.get(partition, 0) + 1
+    return counts
+
+
+def _code_and_signal(text: str | None) -> tuple[int | None, int | None]:
+    code, _, signal = (text or "").partition(":")
+    return (None, number(signal)) if number(signal) else (number(code), None)
+
+
+def _most_telling(jobs: Sequence[Details]) -> Details | None:
+    """Of an array's tasks: one that went wrong, else one that waits, else any."""
+    rank = {"PENDING": 1, "RUNNING": 2, "COMPLETING": 2, "COMPLETED": 3}
+    return min(jobs, key=lambda job: rank.get(job.state, 0), default=None)

@@ -1,0 +1,67 @@
+"""Partitions and reservations."""
+
+from typing import NamedTuple
+
+from hpckit.slurm.records import Record, names, number, seconds
+
+SHOW_PARTITIONS = ("scontrol", "--all", "--oneliner", "show", "partition")
+SHOW_RESERVATIONS = ("scontrol", "--oneliner", "show", "reservation")
+
+
+class Partition(NamedTuple):
+    """None is no limit."""
+
+    name: str
+    is_default: bool
+    state: str
+    hosts: str
+    max_time: int | None
+    default_time: int | None
+    min_nodes: int
+    max_nodes: int | None
+    max_cpus: int | None  # on a node
+    max_mem: int | None
+    qos: str | None
+    preemptible: bool
+    record: Record
+
+    def allows(self, kind: str, name: str) -> bool:
+        """`kind` is Accounts or Qos."""
+        allowed = self.record.get(f"Allow{kind}", "ALL")
+        return (allowed == "ALL" or name in names(allowed)) and name not in names(self.record.get(f"Deny{kind}"))
+
+
+def read_partition(record: Record) -> Partition:
+    return Partition(
+        name=record["PartitionName"],
+        is_default=record.get("Default") == "YES",
+        state=record.get("State", "UP"),
+        hosts=record.get("Nodes", ""),
+        max_time=seconds(record.get("MaxTime")),
+        default_time=seconds(record.get("DefaultTime")),
+        min_nodes=number(record.get("MinNodes")) or 0,
+        max_nodes=number(record.get("MaxNodes")),
+        max_cpus=number(record.get("MaxCPUsPerNode")),
+        max_mem=number(record.get("MaxMemPerNode")),
+        qos=record.get("QoS"),
+        preemptible=record.get("PreemptMode", "OFF") != "OFF",
+        record=record,
+    )
+
+
+class Reservation(NamedTuple):
+    name: str
+    start: int | None  # seconds since the epoch
+    end: int | None
+    hosts: str
+    is_maintenance: bool
+
+
+def read_reservation(record: Record) -> Reservation:
+    return Reservation(
+        name=record["ReservationName"],
+        start=number(record.get("StartTime")),
+        end=number(record.get("EndTime")),
+        hosts=record.get("Nodes", ""),
+        is_maintenance="MAINT" in names(record.get("Flags")),
+    )
