@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,6 +12,9 @@ pytest.register_assert_rewrite("support")
 
 from support.minicluster import MiniCluster  # noqa: E402
 from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
+
+# A shell starts a background command with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -71,7 +75,7 @@ def site(request):
 def mini(request, shared_folder):
     """An ordinary user of a cluster that belongs to this test alone, as `mini.cluster`."""
     root = _folder_in(shared_folder)
-    cluster = MiniCluster(_folder_in(shared_folder) / "slurm", min_job_age=getattr(request, "param", 300))
+    cluster = MiniCluster(_folder_in(shared_folder) / "slurm", **getattr(request, "param", {}))
     site = Site(root, "researcher", cluster.conf)
     site.cluster = cluster
     try:

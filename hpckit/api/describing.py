@@ -4,6 +4,7 @@ import time
 from itertools import islice
 from typing import Any
 
+from hpckit.advice.reasons import family
 from hpckit.runs.outputs import outputs
 from hpckit.runs.run import Code, Run
 from hpckit.runs.status import Status
@@ -18,8 +19,8 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
         "job_id": run.job_id,
         "state": status.state,
         "exit_code": status.exit_code,
-        "started": _timestamp(status.started),
-        "ended": _timestamp(status.ended),
+        "started": timestamp(status.started),
+        "ended": timestamp(status.ended),
         "nodes": status.nodes,
     }
     return {
@@ -31,16 +32,17 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
         "job_ids": run.record["job_ids"],
         "state": status.state,
         "reason": status.reason,
+        "cause": cause(status),
         "finished": status.finished,
         "exit_code": status.exit_code,
-        "submitted": _timestamp(run.record["created"]),
+        "submitted": timestamp(run.record["created"]),
         "attempts": [attempt] if status.started else [],
         "dir": str(run.dir),
         "workdir": str(run.workdir),
         "log": str(run.log),
         "script": str(run.script),
         "project": run.record["project"],
-        "commit": run.record["code"]["commit"],
+        "commit": code["commit"] if (code := run.record["code"]) else None,
         "vars": run.record["experiment"].get("vars", {}),
         "rerun_of": run.record["rerun_of"],
     }
@@ -48,9 +50,9 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
 
 def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
     """With what is too costly to find for every run in a list."""
-    code = store.code(run.record["code"]["snapshot"])
+    code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
     found = [str(path) for path in islice(outputs(run, code), MOST_OUTPUTS)]
-    return describe(run, status) | {"code": str(code), "outputs": found}
+    return describe(run, status) | {"code": str(code) if code else None, "outputs": found}
 
 
 def describe_code(code: Code) -> str:
@@ -60,6 +62,11 @@ def describe_code(code: Code) -> str:
     return code["commit"][:7] + changes
 
 
+def cause(status: Status) -> str | None:
+    """The short form of `why`, at no cost: it was stored with an end, or follows from the reason to wait."""
+    return family(status.reason)[0] if status.state == "PENDING" else status.cause
+
+
 def partition(run: Run, status: Status) -> str | None:
     if run.record["scheduler"] == "local":
         return "local"
@@ -67,5 +74,5 @@ def partition(run: Run, status: Status) -> str | None:
     return status.partition or asked
 
 
-def _timestamp(seconds: float | None) -> str | None:
+def timestamp(seconds: float | None) -> str | None:
     return None if seconds is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

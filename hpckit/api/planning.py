@@ -1,29 +1,29 @@
 """Checking everything that a submit needs, before anything is queued."""
 
-import os
-import re
-import subprocess
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.api import Progress
+from hpckit.advice import storage
+from hpckit.advice.check import Checker
+from hpckit.advice.shell_text import check_text
+from hpckit.api import Progress, checking
 from hpckit.api.describing import describe_code
-from hpckit.api.tracking import open_store, statuses
-from hpckit.errors import HpckitError, InputError
-from hpckit.files import for_display
+from hpckit.api.drafts import Draft, load_drafts, redraft
+from hpckit.api.tracking import statuses
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Code, Run
 from hpckit.runs.store import Store
 from hpckit.schedulers import choose
 from hpckit.schedulers.base import Launch, Scheduler
-from hpckit.spec import load
+from hpckit.script.directives import omitted
 from hpckit.spec.config import load_config
-from hpckit.spec.experiment import Experiment, is_path, resolve_path
+from hpckit.spec.experiment import LOCAL
 from hpckit.spec.load import Overrides
-from hpckit.spec.problems import BadValue, Problems, did_you_mean
-from hpckit.spec.project import Source
+from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.secrets import find_secrets
+from hpckit.spec.site import Site
 from hpckit.staging import code as staging
 from hpckit.staging.gaps import describe_gaps
 from hpckit.staging.listing import Listing
@@ -33,25 +33,19 @@ class Options(NamedTuple):
     hold: bool = False
     after: Sequence[str] = ()
     dry_run: bool = False  # store nothing
+    check: bool = True
+    thorough: bool = False  # trust no cache, and ask sbatch too
 
 
 class Plan(NamedTuple):
-    """A run that is checked, with its code frozen."""
+    """A draft that has been checked."""
 
     store: Store
-    experiment: Experiment
-    source: Source
+    draft: Draft
     scheduler: Scheduler
     launch: Launch
-    code: Code
+    code: Code | None = None  # an existing script's is not frozen
     rerun_of: str | None = None
-
-
-class _Checked(NamedTuple):
-    experiment: Experiment
-    source: Source
-    scheduler: Scheduler
-    launch: Launch
 
 
 def plan_submit(
@@ -59,106 +53,127 @@ def plan_submit(
 ) -> list[Plan]:
     problems = Problems()
     config = load_config(problems)
-    loaded = [] if files else [load.load_command(command, overrides, problems, config.defaults)]
-    for file in files:
-        with problems.at():
-            loaded.append(load.load_file(file, overrides, problems, config.defaults))
-    store, after = Store(config.storage), []
-    with problems.at():
-        after = _unfinished_dependencies(store, options.after, progress)
-    checked = [_check(store, *pair, Launch({}, options.hold, after), problems, progress) for pair in loaded]
-    inputs = [staging.input_paths(*pair, problems) for pair in loaded]
-    problems.raise_if_any()
-
-    listings = [Listing(source, paths, store.root) for (_, source), paths in zip(loaded, inputs, strict=True)]
-    if not options.dry_run:
-        store.create()
-    # Experiments that are submitted together share a project, so each one's code is kept free of all their secrets.
-    secrets = {name: value for one in checked for name, value in one.launch.secrets.items()}
-    plans = []
-    for one, listing in zip(checked, listings, strict=True):
-        code = staging.freeze(one.experiment, listing, store, secrets, options.dry_run, progress.warn)
-        live = f"; read live: {', '.join(sorted(listing.inputs))}" if listing.inputs else ""
-        progress.step("code", f"{describe_code(code)}, {'to be frozen' if options.dry_run else 'frozen'}{live}")
-        for gap in describe_gaps(one.experiment, one.source, listing, code["private"]):
-            progress.warn(gap)
-        plans.append(Plan(store, *one, code))
-    return plans
+    drafts = load_drafts(files, command, overrides, config, problems, progress)
+    return Planner(Store(config.storage), options, problems, progress).plan(drafts)
 
 
 def plan_rerun(typed: str | None, overrides: Overrides, options: Options, progress: Progress) -> Plan:
-    store, problems = open_store(), Problems()
+    problems = Problems()
+    config = load_config(problems)
+    problems.raise_if_any()
+    store = Store(config.storage)
     run = find_run(store, typed)
-    if unknown := run.record["experiment"].keys() - run.experiment.to_json().keys():
-        raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
-    experiment = load.apply(run.experiment, overrides, problems)
-    launch = Launch({}, options.hold, _unfinished_dependencies(store, options.after, progress))
-    checked = _check(store, experiment, run.source, launch, problems, progress)
-    problems.raise_if_any()
-    code = staging.reuse(run, store, progress.warn)
-    if not options.dry_run:
-        store.create()
-    progress.step("code", f"{describe_code(code)}, as frozen for {run.id}")
-    return Plan(store, *checked, code, run.id)
+    return Planner(store, options, problems, progress).plan_again(
+        redraft(run, overrides, config, problems, progress), run
+    )
 
 
-def check_text(experiment: Experiment, problems: Problems, progress: Progress) -> None:
-    """A stray quote, or a variable that stays as text, would otherwise show only after the wait in the queue."""
-    for name, value in experiment.env.items():
-        if odd := re.search(r"^~/|\$\(|\$\{\w+[^\w}]", value):
-            progress.warn(f"In {name}, `{odd[0]}` stays as text: `env` expands only $NAME. Use $HOME, or `setup`.")
-    for name in re.findall(r"\$\{(\w+)\}", "" if isinstance(experiment.run, str) else " ".join(experiment.run)):
-        if name not in experiment.vars:
-            guess = did_you_mean(name, experiment.vars)
-            fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
-            progress.warn(f"${{{name}}} is not a var, so the program gets it as text. {fix}")
-    for key, text in (("setup", experiment.setup), ("run", experiment.run)):
-        if isinstance(text, str):
-            try:
-                done = subprocess.run(["bash", "-O", "extglob", "-n"], input=os.fsencode(text), capture_output=True)
-            except FileNotFoundError:
-                raise HpckitError("Jobs are bash scripts, and bash is not on PATH. Install it.") from None
-            if complaint := re.search(r"line (\d+): (?:warning: )?(.*)", done.stderr.decode(errors="replace")):
-                place = f"line {complaint[1]} of `{key}`" if "\n" in text else f"`{key}`"
-                problems.add(experiment.where(key), f"{place} is not valid bash: {complaint[2]}. Check its quoting.")
+class Planner:
+    def __init__(self, store: Store, options: Options, problems: Problems, progress: Progress) -> None:
+        self.store, self.options, self.problems, self.progress = store, options, problems, progress
+        self.after: list[Run] = []
+        with problems.at():
+            self.after = self._unfinished_dependencies()
 
+    def plan(self, drafts: Sequence[Draft]) -> list[Plan]:
+        plans = [self._check(draft, is_frozen=False) for draft in drafts]
+        to_freeze = {index: draft for index, draft in enumerate(drafts) if not draft.existing}
+        inputs = {i: staging.input_paths(d.experiment, d.source, self.problems) for i, d in to_freeze.items()}
+        self.problems.raise_if_any()
+        listings = {index: Listing(draft.source, inputs[index], self.store.root) for index, draft in to_freeze.items()}
+        for index, listing in listings.items() if self.options.check else ():
+            checking.check_frozen(drafts[index], listing, self.problems)
+        self._finish_checks(plans)
+        # Experiments that are submitted together share a project, so each one's code is kept free of all their secrets.
+        secrets = {name: value for plan in plans for name, value in plan.launch.secrets.items()}
+        for index, listing in listings.items():
+            plans[index] = plans[index]._replace(code=self._freeze(plans[index], listing, secrets))
+        return plans
 
-def _check(
-    store: Store, experiment: Experiment, source: Source, launch: Launch, problems: Problems, progress: Progress
-) -> _Checked:
-    check_text(experiment, problems, progress)
-    _check_environment(experiment, source, problems)
-    with problems.at():
-        launch = launch._replace(secrets=find_secrets(experiment, source, problems))
-    try:
-        name = choose.name_for(experiment.partition)
-    except BadValue as error:
-        problems.add(experiment.where("partition"), str(error))
-        name = "local"
-    scheduler = choose.open_scheduler(name, store, progress.warn)
-    for other in launch.after:
-        if other.record["scheduler"] != name or not scheduler.is_here(other):
-            problems.add("--after", f"{other.id} is in another queue than this job would be. Use `hpckit wait` first.")
-    return _Checked(scheduler.check(experiment, problems), source, scheduler, launch)
+    def plan_again(self, draft: Draft, run: Run) -> Plan:
+        plan = self._check(draft, is_frozen=True)
+        self._finish_checks([plan])
+        if code := run.record["code"]:
+            staging.verify(run, code, self.store, self.progress.warn)
+        self.progress.step(
+            "code", f"{describe_code(code)}, as frozen for {run.id}" if code else f"live, with the script of {run.id}"
+        )
+        return plan._replace(code=code, rerun_of=run.id)
 
+    @functools.cached_property
+    def _checker(self) -> Checker:
+        return Checker(self.progress.warn, fresh=self.options.thorough)
 
-def _check_environment(experiment: Experiment, source: Source, problems: Problems) -> None:
-    for key, path, sign in (("venv", experiment.venv, "bin/python"), ("conda", experiment.conda, "conda-meta")):
-        # A variable that is not set here may be set in the job, by a module.
-        if path and (key == "venv" or is_path(path)) and not (experiment.modules and "$" in path):
-            with problems.at(experiment.where(key)):
-                if not os.path.lexists((folder := resolve_path(path, source.folder)) / sign):
-                    raise BadValue(f"there is no {key} environment at {for_display(folder)}. Make it first.")
+    def _check(self, draft: Draft, is_frozen: bool) -> Plan:
+        experiment, problems, secrets = draft.experiment, self.problems, {}
+        if not draft.existing:
+            check_text(experiment, problems, self.progress.warn)
+            with problems.at():
+                secrets = find_secrets(experiment, draft.source, problems)
+        name = LOCAL
+        with problems.at(checking.where(experiment, "partition")):
+            name = choose.name_for(experiment.partition)
+        scheduler = choose.open_scheduler(name, self.store, self.progress.warn)
+        for other in self.after:
+            if other.record["scheduler"] != name or not scheduler.is_here(other):
+                problems.add(
+                    "--after", f"{other.id} is in another queue than this job would be. Use `hpckit wait` first."
+                )
+        draft = draft._replace(experiment=scheduler.check(experiment, problems))
+        if name == LOCAL:
+            draft = draft._replace(site=Site())
+        elif not draft.existing and (left_out := omitted(experiment, draft.site)):
+            self.progress.warn(f"Left out, by the site's settings: {', '.join(left_out)}.")
+        launch = Launch(secrets, self.options.hold, self.after, draft.site, draft.command_line(), draft.submit_dir)
+        if self.options.check:
+            checking.check_files(draft, is_frozen, problems)
+        if self.options.check and name != LOCAL:
+            try_out = functools.cache(lambda: scheduler.rehearse(draft.stub(), launch))
+            checking.check_on_cluster(draft, self._checker, try_out, problems)
+            if not self._nodes_are_here():
+                checking.check_visible(draft, self.store.root, problems)
+        return Plan(self.store, draft, scheduler, launch)
 
+    def _nodes_are_here(self) -> bool:
+        return bool(self._checker.cluster and self._checker.cluster.is_this_machine)
 
-def _unfinished_dependencies(store: Store, typed: Sequence[str], progress: Progress) -> list[Run]:
-    runs, problems = [find_run(store, name) for name in typed], Problems()
-    known = statuses(store, runs, progress)
-    for run in runs:
-        status = known[run.id]
-        if status.finished and status.state != "COMPLETED":
-            problems.add("--after", f"{run.id} ended as {status.state}, so this job would never start. Rerun it first.")
-        elif not status.finished and not run.job_id:
-            problems.add("--after", f"{run.id} has no job yet. Try again once `hpckit ps` shows one.")
-    problems.raise_if_any()
-    return [run for run in runs if not known[run.id].finished]
+    def _finish_checks(self, plans: Sequence[Plan]) -> None:
+        self.problems.raise_if_any()
+        # With one job, the submit is its own test. With more, none may be queued if Slurm would refuse another.
+        if self.options.thorough or (len(plans) > 1 and self.options.check and not self.options.dry_run):
+            for plan in plans:
+                if refusal := plan.scheduler.rehearse(plan.draft.stub(), plan.launch).refusal:
+                    self.problems.add(plan.draft.experiment.where("file"), f"Slurm refuses the job:\n{refusal}")
+        self.problems.raise_if_any()
+        if self.options.check and (shortage := storage.shortage(self.store.root)):
+            self.progress.warn(shortage)
+        if not self.options.dry_run:
+            self.store.create()
+
+    def _freeze(self, plan: Plan, listing: Listing, secrets: dict[str, str]) -> Code:
+        experiment, source, dry_run = plan.draft.experiment, plan.draft.source, self.options.dry_run
+        code = staging.freeze(experiment, listing, self.store, secrets, dry_run, self.progress.warn)
+        live = f"; read live: {', '.join(sorted(listing.inputs))}" if listing.inputs else ""
+        self.progress.step("code", f"{describe_code(code)}, {'to be frozen' if dry_run else 'frozen'}{live}")
+        for gap in describe_gaps(experiment, source, listing, code["private"]):
+            self.progress.warn(gap)
+        if self.options.check and plan.scheduler.name != LOCAL and not self._nodes_are_here():
+            for path in (
+                path
+                for path in (*sorted(listing.inputs), *listing.large)
+                if storage.node_local_root(source.project / path)
+            ):
+                self.progress.warn(f"{source.project / path} is linked, but compute nodes cannot see it there.")
+        return code
+
+    def _unfinished_dependencies(self) -> list[Run]:
+        runs = [find_run(self.store, name) for name in self.options.after]
+        known = statuses(self.store, runs, self.progress)
+        for run in runs:
+            status = known[run.id]
+            with self.problems.at("--after"):
+                if status.finished and status.state != "COMPLETED":
+                    raise BadValue(f"{run.id} ended as {status.state}, so this job would never start. Rerun it first.")
+                if not status.finished and not run.job_id:
+                    raise BadValue(f"{run.id} has no job yet. Try again once `hpckit ps` shows one.")
+        return [run for run in runs if not known[run.id].finished]

@@ -4,11 +4,12 @@ import difflib
 import os
 from pathlib import Path
 
+from hpckit.advice.shell_text import check_text
 from hpckit.api import Progress
-from hpckit.api.planning import check_text
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
 from hpckit.script.render import render_standalone
+from hpckit.spec.config import site_settings
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
@@ -21,10 +22,11 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
     problems = Problems()
     with problems.at():
         experiment, source = load_file(file, overrides, problems)
-        check_text(experiment, problems, progress)
+        check_text(experiment, problems, progress.warn)
+        site = site_settings((), source.project, problems)
         find_secrets(experiment, source, problems, required=False)
     problems.raise_if_any()
-    return render_standalone(experiment, source)
+    return render_standalone(experiment, source, site)
 
 
 def write_script(script: str, out: Path) -> None:

@@ -5,10 +5,11 @@ import os
 import re
 from pathlib import Path
 
+from hpckit.advice.storage import propose_storage
 from hpckit.errors import InputError
 from hpckit.files import write_atomically
 from hpckit.runs.store import Store
-from hpckit.spec.config import storage_path, user_file
+from hpckit.spec.config import load_config, storage_path, user_file
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.settings import mapping
 from hpckit.spec.text import read_text
@@ -30,6 +31,14 @@ def write_starter(file: Path) -> bool:
     starter = Path(__file__).with_name("starter.yaml").read_text()
     write_atomically(file, starter.replace("run: COMMAND", f"run: {command}").replace("name: NAME", f"name: {name}"))
     return True
+
+
+def proposed_storage() -> Path | None:
+    """None once the user has chosen storage, or has runs in the default one: a move would hide those."""
+    problems = Problems()
+    config = load_config(problems)
+    problems.raise_if_any()
+    return None if config.storage_is_set or Store(config.storage).ids() else propose_storage()
 
 
 def set_storage(typed: str) -> None:

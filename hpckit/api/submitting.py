@@ -10,12 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpckit import interrupts
+from hpckit.advice.programs import find_conda
 from hpckit.api.planning import Plan
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
-from hpckit.runs.run import EVENTS_NAME, FORMAT, LOG_NAME, Record, Run, this_host
+from hpckit.runs.batch import make_log_folders
+from hpckit.runs.run import EVENTS_NAME, FORMAT, LOG_NAME, OWN_SCRIPT_NAME, Record, Run, secrets_file, this_host
 from hpckit.schedulers.base import Unconfirmed
-from hpckit.script.render import RunPaths, render_submitted
+from hpckit.script import quoting
+from hpckit.script.render import RunPaths, render_submitted, render_wrapper
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.project import TREE_NAME, find_project
 from hpckit.staging.runtime import runtime_folder
@@ -23,29 +26,39 @@ from hpckit.staging.runtime import runtime_folder
 
 def preview(plan: Plan) -> tuple[str, str]:
     """The id and the script that a submit would have now."""
-    name = plan.experiment.name
+    name = plan.draft.experiment.name
     folder = plan.store.runs / f"{name}-{plan.store.last_number(name) + 1}"
-    return folder.name, _script(plan, folder, runtime_folder(plan.store.root, create=False))
+    return folder.name, _script(plan, folder, create=False)
 
 
-def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None]) -> None:
+def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None], is_newest: bool = True) -> None:
     """`on_submitted` hears of every job that is queued, even if Ctrl-C comes in between."""
-    if len(plans) > 1:  # with one plan, the submit is its own test
-        for plan in plans:
-            plan.scheduler.rehearse(preview(plan)[1])
     for plan in plans:
         with interrupts.deferred() as interrupted:
-            on_submitted(_submit(plan, interrupted))
+            run = _submit(plan, interrupted)
+            with suppress(OSError):  # only a shortcut, and the job is queued by now
+                projects = {run.record["project"], run.record["submitted_from"], str(_live_project(run.source.project))}
+                for project in projects if is_newest else ():
+                    plan.store.mark_newest(project, run.id)
+            on_submitted(run)
 
 
 def _submit(plan: Plan, interrupted: threading.Event) -> Run:
     store = plan.store
-    run = Run(store.claim(plan.experiment.name), _record(plan))
+    run = Run(store.claim(plan.draft.experiment.name), _record(plan))
     try:
         store.mark_recent(run.id)
-        write_atomically(run.script, _script(plan, run.dir, runtime_folder(store.root, create=True)))
+        write_atomically(run.script, _script(plan, run.dir, create=True))
+        if existing := plan.draft.existing:
+            write_atomically(run.own_script, existing.text, mode=0o777)
+            if plan.scheduler.name == "slurm":
+                make_log_folders(existing.batch)
         run.events_file.touch()
         run.save()  # before the job exists, so that no crash can leave a job that no command knows of
+        if _secrets_need_a_file(plan):
+            run.secrets_file.parent.mkdir(0o700, exist_ok=True)
+            lines = [f"export {name}={quoting.word(value)}\n" for name, value in plan.launch.secrets.items()]
+            write_atomically(run.secrets_file, "".join(lines), mode=0o600)
         if interrupted.is_set():
             raise KeyboardInterrupt
         plan.scheduler.submit(run, plan.launch, interrupted)
@@ -54,19 +67,18 @@ def _submit(plan: Plan, interrupted: threading.Event) -> Run:
     except (HpckitError, OSError, KeyboardInterrupt):
         shutil.rmtree(run.dir, ignore_errors=True)
         store.unmark_recent(run.id)
+        with suppress(OSError):
+            run.secrets_file.unlink()
         raise
-    with suppress(OSError):  # only a shortcut, and the job is queued by now
-        for project in {run.record["project"], run.record["submitted_from"], str(_live_project(plan.source.project))}:
-            store.mark_newest(project, run.id)
     return run
 
 
 def _record(plan: Plan) -> Record:
-    source = plan.source
+    source = plan.draft.source
     return Record(
         format=FORMAT,
         uuid=str(uuid.uuid4()),
-        name=plan.experiment.name,
+        name=plan.draft.experiment.name,
         created=time.time(),
         user=os.getuid(),
         host=this_host(),
@@ -79,19 +91,38 @@ def _record(plan: Plan) -> Record:
         folder=str(source.folder),
         file=str(source.file) if source.file else None,
         submitted_from=str(find_project(Path.cwd())),
-        experiment=plan.experiment.to_json(),
+        experiment=plan.draft.experiment.to_json(),
         code=plan.code,
+        batch=plan.draft.existing.batch if plan.draft.existing else None,
         rerun_of=plan.rerun_of,
         after=[run.id for run in plan.launch.after],
         outcome=None,
     )
 
 
-def _script(plan: Plan, folder: Path, runtime: Path) -> str:
-    code = plan.store.code(plan.code["snapshot"])
-    project, private = _live_project(plan.source.project), plan.code["private"]
-    paths = RunPaths(folder.name, folder, folder / LOG_NAME, EVENTS_NAME, code, runtime, project, private)
-    return render_submitted(plan.experiment, plan.source, paths)
+def _script(plan: Plan, folder: Path, create: bool) -> str:
+    experiment, source, site, existing = plan.draft
+    if existing:
+        command = [*existing.interpreter, str(folder / OWN_SCRIPT_NAME), *existing.batch["arguments"]]
+        return render_wrapper(folder, EVENTS_NAME, existing.batch["file_name"], existing.header, command)
+    assert plan.code
+    paths = RunPaths(
+        id=folder.name,
+        dir=folder,
+        log=folder / LOG_NAME,
+        events_name=EVENTS_NAME,
+        code=plan.store.code(plan.code["snapshot"]),
+        runtime=runtime_folder(plan.store.root, create),
+        project=_live_project(source.project),
+        private=plan.code["private"],
+        secrets=secrets_file(folder) if _secrets_need_a_file(plan) else None,
+        conda=find_conda() if experiment.conda else None,
+    )
+    return render_submitted(experiment, source, site, paths)
+
+
+def _secrets_need_a_file(plan: Plan) -> bool:
+    return bool(plan.launch.secrets) and not plan.scheduler.carries_secrets(plan.draft.experiment, plan.draft.site)
 
 
 def _live_project(project: Path) -> Path:

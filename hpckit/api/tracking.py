@@ -1,10 +1,14 @@
 """Finding runs, learning their states, waiting for them and ending them."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from hpckit.api import Progress
 from hpckit.errors import HpckitError
+from hpckit.runs.events import note
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -71,6 +75,27 @@ def watch(store: Store, runs: Sequence[Run], progress: Progress) -> Iterator[Sta
     yield known
 
 
+def watch_list(store: Store, everything: bool, progress: Progress) -> Iterator[list[tuple[Run, Status]]]:
+    """`list_runs` once a second, for ever. The scheduler is asked ever more rarely, until a folder shows news."""
+    listed: list[tuple[Run, Status]] = []
+    seen, asked, pause = None, 0.0, 1.0
+    while True:
+        sizes = [_size(run.events_file) for run, status in listed if not status.finished]
+        if (news := (set(store.recent_ids()), sizes)) != seen:
+            seen, pause = news, 1.0
+        if not asked or time.monotonic() - asked >= pause:
+            listed = list_runs(store, everything, progress)
+            asked, pause = time.monotonic(), min(pause * 2, LONGEST_POLL)
+        yield listed
+        time.sleep(1)
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError), open(path, "rb") as file:  # NFS refreshes a size on open, not on stat
+        return file.seek(0, os.SEEK_END)
+    return 0
+
+
 def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
     """Gives the jobs a little time to end, so that the result is usually their last state."""
     groups = _by_scheduler(store, runs, progress)
@@ -79,6 +104,9 @@ def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
     for scheduler, group in groups:
         try:
             scheduler.cancel([run for run in group if not run.outcome])
+            for run in (run for run in group if not run.outcome):
+                with suppress(OSError):
+                    note(run.events_file, "cancel", str(os.getuid()))
         except HpckitError as error:
             failures.append(str(error))
     if failures:
@@ -118,5 +146,17 @@ def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run])
         known |= scheduler.statuses(group)
         for run in group:
             if known[run.id].finished:
-                run.settle(known[run.id])
+                run.settle(_with_cause(run, known[run.id]))
     return {run.id: run.outcome or known[run.id] for run in runs}
+
+
+def _with_cause(run: Run, status: Status) -> Status:
+    if status.state == "COMPLETED":
+        return status
+    from hpckit.advice.ended import explain_end
+    from hpckit.advice.explanation import Subject, details_of
+
+    explanation = explain_end(Subject(details_of(run, status), run))
+    # Only the class is stored. The rest of an error may hold anything, a secret too.
+    error = explanation.excerpt[-1].partition(":")[0].rpartition(".")[2] if explanation.cause == "exception" else None
+    return status._replace(cause=explanation.cause, error=error)

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import click
 
+from hpckit.advice.reasons import family
 from hpckit.api import tracking
 from hpckit.cli import output
 from hpckit.runs.logs import LogReader
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
+
+_MOST_EXPLAINED = 5
 
 
 def wait_for(
@@ -23,6 +26,8 @@ def wait_for(
             for run in runs:
                 _explain_wait(run, known[run.id], terminal)
             for run, log in zip(runs, logs, strict=False):
+                if not log.offset:  # an existing script's log may be named after what is known only now
+                    log.path = run.log
                 for block in log.new_bytes():
                     if len(runs) > 1 and printed is not run:
                         click.echo(f"{chr(10) if printed else ''}==> {run.id} <==", err=err)
@@ -41,11 +46,17 @@ def write_bytes(block: bytes, err: bool = False) -> None:
     stream.flush()
 
 
-def exit_by_outcome(known: tracking.Statuses) -> None:
-    click.get_current_context().exit(0 if all(status.state == "COMPLETED" for status in known.values()) else 1)
+def exit_by_outcome(runs: Sequence[Run], known: tracking.Statuses, just_ended: Sequence[Run]) -> None:
+    """Explain the first few failures, and exit 1. Slurm is asked for details only of runs that have just ended."""
+    if failed := [run for run in runs if known[run.id].state != "COMPLETED"]:
+        from hpckit.api.explaining import explain_run
+
+        for run in failed[:_MOST_EXPLAINED]:
+            output.print_explanation(explain_run(run, known[run.id], ask_slurm=run in just_ended), err=True)
+        click.get_current_context().exit(1)
 
 
 def _explain_wait(run: Run, status: Status, terminal: output.Terminal) -> None:
     if status.state == "PENDING" and status.reason:
-        fix = f". Start it with: {output.command_for('release', run)}" if status.reason == "JobHeldUser" else ""
-        terminal.step("queue", f"{run.id} is waiting ({status.reason}){fix}")
+        fix = output.command_for("release" if status.reason == "JobHeldUser" else "why", run)
+        terminal.step("queue", f"{run.id} {family(status.reason)[1]} ({status.reason}). Try: {fix}")

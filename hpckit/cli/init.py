@@ -1,4 +1,5 @@
 import shlex
+import sys
 from pathlib import Path
 
 import click
@@ -9,12 +10,13 @@ from hpckit.cli.options import json_option
 @click.command()
 @click.argument("folder", default=".", type=click.Path(path_type=Path, file_okay=False))
 @click.option("--storage", metavar="DIR", help="Keep runs and frozen code in DIR from now on.")
-@click.option("-y", "--yes", is_flag=True, expose_value=False, help="Ask nothing.")
+@click.option("-y", "--yes", is_flag=True, help="Ask nothing, and take the storage that is proposed.")
 @json_option
-def init(folder: Path, storage: str | None, as_json: bool) -> None:
+def init(folder: Path, storage: str | None, yes: bool, as_json: bool) -> None:
     """Write an exp.yaml to start from.
 
-    One that exists is left as it is. On a cluster, storage must be a folder that the compute nodes can see.
+    One that exists is left as it is. If storage is not set yet, it proposes big shared storage instead of
+    your home.
 
     \b
     Examples:
@@ -25,6 +27,9 @@ def init(folder: Path, storage: str | None, as_json: bool) -> None:
     from hpckit.cli.output import print_json
     from hpckit.spec.config import user_file
 
+    proposal = None if storage else starting.proposed_storage()
+    if proposal and (yes or (sys.stdin.isatty() and not as_json and _agrees(proposal))):
+        storage, proposal = str(proposal), None
     if storage:
         starting.set_storage(storage)
     root, file = tracking.open_store().root, folder / "exp.yaml"
@@ -33,5 +38,11 @@ def init(folder: Path, storage: str | None, as_json: bool) -> None:
         print_json({"file": str(file.absolute()), "created": created, "storage": str(root), "config": str(user_file())})
         return
     click.echo(f"Wrote {file}." if created else f"{file} exists already, and was left as it is.")
-    click.echo(f"Runs are kept in {root}" + ("" if storage else ". Change that with --storage DIR."))
+    click.echo(f"Runs are kept in {root}" + ("" if storage or proposal else ". Change that with --storage DIR."))
+    if proposal:
+        click.echo(f"Homes are small. For more room: hpckit init --storage {shlex.quote(str(proposal))}")
     click.echo(f"Next: check its `run` line, then: hpckit submit {shlex.quote(str(file))}")
+
+
+def _agrees(proposal: Path) -> bool:
+    return click.confirm(f"Homes are small. Keep runs in {proposal} instead?", default=True, err=True)

@@ -29,10 +29,14 @@ def logs(typed: str | None, follow: bool, tail: int | None, as_json: bool) -> No
     store, terminal = tracking.open_store(), output.Terminal()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
     reader = LogReader(run.log, tail)
+    if others := run.logs()[1:]:
+        more = f", and {len(others) - 1} more" if others[1:] else ""
+        terminal.warn(f"This is {run.log}. There is also {others[0]}{more}.")
     if follow:
+        unfinished = [] if run.outcome else [run]
         known = following.wait_for(store, [run], terminal, [reader])
         click.echo(output.summary(run, known[run.id]), err=True)
-        following.exit_by_outcome(known)
+        following.exit_by_outcome([run], known, unfinished)
     elif not run.log.exists():
         status = tracking.statuses(store, [run], terminal)[run.id]
         click.echo(f"{output.summary(run, status)}: it has no log{'' if status.finished else ' yet'}.", err=True)

@@ -10,7 +10,12 @@ import click
 from hpckit import __version__
 from hpckit.errors import HpckitError, explain_os_error
 
-COMMANDS = ("init", "submit", "render", "rerun", "ps", "show", "logs", "wait", "release", "cancel", "completion")
+COMMANDS = (
+    *("init", "doctor", "avail"),
+    *("submit", "check", "render", "rerun"),
+    *("ps", "show", "logs", "wait", "why", "release", "cancel"),
+    "completion",
+)
 
 
 class _Commands(click.Group):
@@ -58,6 +63,7 @@ def hpckit() -> None:
       hpckit init                    write exp.yaml
       hpckit submit exp.yaml         freeze the code and queue a job
       hpckit logs -f                 follow it
+      hpckit why                     see why it waits or died
       hpckit ps                      see all your runs
     """
 

@@ -15,11 +15,15 @@ _KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def override_options(command: F) -> F:
-    """The flags that change an experiment. `overrides` collects them."""
-    options = (
-        click.option("-n", "--name", metavar="NAME", help="Name the run."),
-        click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var."),
+def _decorated(command: F, *options: Callable[[F], F]) -> F:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def resource_options(command: F) -> F:
+    return _decorated(
+        command,
         click.option("-p", "--partition", metavar="NAME", help="A Slurm partition, or `local` for this machine."),
         click.option("--gpu", "--gpus", "gpus", metavar="[TYPE:]N", help="GPUs per node."),
         click.option("--cpus", metavar="N", help="CPUs per node."),
@@ -27,32 +31,41 @@ def override_options(command: F) -> F:
         click.option("--time", metavar="LIMIT", help="Time limit, such as 90m, 6h or 2-00:00:00."),
         click.option("--nodes", metavar="N", help="Number of nodes."),
     )
-    for option in reversed(options):
-        command = option(command)
-    return command
+
+
+def override_options(command: F) -> F:
+    """The flags that change an experiment. `overrides` collects them."""
+    return _decorated(
+        resource_options(command),
+        click.option("-n", "--name", metavar="NAME", help="Name the run."),
+        click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var."),
+    )
+
+
+def typed_keys(flags: Mapping[str, Any]) -> dict[str, str]:
+    return {key: flags[key] for key in _KEY_FLAGS if flags.get(key) is not None}
 
 
 def overrides(flags: Mapping[str, Any]) -> "Overrides":
     from hpckit.spec.load import Overrides
 
-    return Overrides({key: flags[key] for key in _KEY_FLAGS if flags[key] is not None}, flags["assignments"])
+    return Overrides(typed_keys(flags), flags["assignments"])
 
 
 def launch_options(command: F) -> F:
     """The flags of every command that queues a job. `queueing.queue` acts on them."""
-    options = (
+    return _decorated(
+        command,
         click.option("--hold", is_flag=True, help="Queue it, but do not start until `hpckit release`."),
         click.option(
             "--after", metavar="RUN", multiple=True, shell_complete=complete_run, help="Start once RUN has completed."
         ),
         click.option("--dry-run", is_flag=True, help="Check everything and print the script; submit nothing."),
+        click.option("--no-check", is_flag=True, help="Skip the checks against the cluster, the script and the env."),
         click.option("--wait", is_flag=True, help="Wait for the end. Exit 1 unless the run completed."),
         click.option("-f", "--follow", is_flag=True, help="Like --wait, and print the log as it grows."),
         json_option,
     )
-    for option in reversed(options):
-        command = option(command)
-    return command
 
 
 def run_argument(many: bool = False, required: bool = False) -> Callable[[F], F]:

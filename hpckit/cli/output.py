@@ -1,19 +1,23 @@
 """Printing: results to stdout, progress and warnings to stderr."""
 
+import functools
 import json
 import shlex
 import time
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from hpckit.api.describing import describe
+from hpckit.api.describing import cause, describe
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.units import describe_bytes, describe_duration, plural
+
+if TYPE_CHECKING:
+    from hpckit.advice.explanation import Explanation
 
 _COLOURS = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": None}
 
@@ -34,6 +38,25 @@ class Terminal:
         self.step(click.style("note  ", fg="yellow"), text.replace("\n", "\n       "))
 
 
+class Warnings:
+    """A `Progress` that keeps the warnings for later."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def step(self, label: str, text: str) -> None:
+        """Steps are of interest only as they happen."""
+
+    def warn(self, text: str) -> None:
+        if text not in self.lines:
+            self.lines.append(text)
+
+
+def print_explanation(explanation: "Explanation", err: bool = False) -> None:
+    lines = [explanation.message, *(f"  | {line}" for line in explanation.excerpt), f"Try: {explanation.advice}"]
+    click.echo("\n".join(lines), err=err)
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
@@ -46,12 +69,16 @@ def print_runs(runs: Sequence[Run], known: Mapping[str, Status], as_json: bool) 
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
+    click.echo("\n".join(table_lines(rows)))
+
+
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
-        click.echo("  ".join(cells).rstrip())
+    padded = ([cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)] for row in rows)
+    return ["  ".join(cells).rstrip() for cells in padded]
 
 
+@functools.lru_cache(maxsize=10_000)
 def _width(text: str) -> int:
     text = click.unstyle(text)
     if text.isascii():
@@ -64,7 +91,13 @@ def state(status: Status) -> str:
 
 
 def detail(status: Status) -> str:
-    return status.reason or (f"exit code {status.exit_code}" if status.exit_code else "")
+    """The short form of `why`."""
+    words = status.error or (cause(status) or "").replace("_", " ")
+    if words in ("failed", "waiting", "starting", status.state.lower().replace("_", " ")):
+        words = ""
+    code = f"exit code {status.exit_code}" if status.exit_code else ""
+    reason = "" if (status.reason or "").lower() == words else status.reason
+    return ", ".join(filter(None, [words, reason or code]))
 
 
 def summary(run: Run, status: Status) -> str:

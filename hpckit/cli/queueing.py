@@ -24,11 +24,11 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
     def announce(run: Run) -> None:
         runs.append(run)
-        terminal.step("output", str(run.workdir))
+        terminal.step("log" if run.batch else "output", str(run.log if run.batch else run.workdir))
         click.echo(_queued(run, flags["hold"], hint=not waits), err=as_json)
 
     try:
-        plans = make_plans(Options(flags["hold"], flags["after"], flags["dry_run"]), terminal)
+        plans = make_plans(Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"]), terminal)
         if flags["dry_run"]:
             _print_previews(plans, as_json)
             return
@@ -51,7 +51,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
     if as_json:
         output.print_json([describe(run, known[run.id]) for run in runs])
     if waits:
-        following.exit_by_outcome(known)
+        following.exit_by_outcome(runs, known, runs)
 
 
 def _queued(run: Run, held: bool, hint: bool) -> str:
@@ -67,7 +67,9 @@ def _queued(run: Run, held: bool, hint: bool) -> str:
 def _print_previews(plans: Sequence[Plan], as_json: bool) -> None:
     previews = [(plan, *submitting.preview(plan)) for plan in plans]
     if as_json:
-        output.print_json([{"id": id_, "name": plan.experiment.name, "text": text} for plan, id_, text in previews])
+        output.print_json(
+            [{"id": id_, "name": plan.draft.experiment.name, "text": text} for plan, id_, text in previews]
+        )
     else:
         following.write_bytes(os.fsencode("\n".join(text for _, _, text in previews)))
     click.echo("This was a dry run. Nothing was submitted.", err=True)

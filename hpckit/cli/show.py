@@ -34,7 +34,7 @@ def show(typed: str | None, as_json: bool) -> None:
         output.print_json(facts)
         return
 
-    experiment = run.experiment
+    experiment, code = run.experiment, run.record["code"]
     written = [path + "/" * os.path.isdir(path) for path in facts["outputs"]]
     if len(written) > _MOST_OUTPUTS:
         written[_MOST_OUTPUTS:] = ["and more"]
@@ -44,12 +44,12 @@ def show(typed: str | None, as_json: bool) -> None:
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.record["created"])),
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
         "vars": " ".join(f"{name}={shlex.quote(value)}" for name, value in experiment.vars.items()),
-        "code": f"{describe_code(run.record['code'])}, from {run.record['project']}",
+        "code": f"{describe_code(code)}, from {run.record['project']}" if code else "live, not frozen",
         "rerun of": run.record["rerun_of"],
         "script": facts["script"],
         "log": facts["log"],
         "workdir": facts["workdir"],
-        "outputs": "\n".join(written) or ("none" if status.finished else "none yet"),
+        "outputs": "\n".join(written) or (None if run.batch else "none" if status.finished else "none yet"),
     }
     click.echo(output.summary(run, status))
     for label, text in rows.items():

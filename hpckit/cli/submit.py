@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from hpckit.cli.options import launch_options, override_options, overrides
-from hpckit.errors import InputError
 
 _COMMAND = "hpckit.command"
 
@@ -31,21 +30,20 @@ class _KeepsCommandApart(click.Command):
 def submit(ctx: click.Context, /, files: tuple[Path, ...], **flags: Any) -> None:
     """Freeze the code and queue a job.
 
-    Takes experiment files (exp.yaml if none is named), or a command after `--`. Every file is checked before any
-    is submitted.
+    Takes experiment files (exp.yaml if none is named), sbatch scripts, or a command after `--`. Every file is
+    checked before any is submitted.
 
     \b
     Examples:
       hpckit submit exp.yaml
       hpckit submit exp.yaml -n low-lr -s lr=1e-4 --gpu 2 --time 6h
       hpckit submit eval.yaml --after train
+      hpckit submit job.sbatch -- its arguments
       hpckit submit --gpu 1 --follow -- python train.py --epochs 3
     """
     from hpckit.api.planning import plan_submit
     from hpckit.cli.queueing import queue
 
     command = ctx.meta[_COMMAND]
-    if files and command:
-        raise InputError("Give files or a command after `--`, not both. To change a file's command, use -s VAR=VALUE.")
     files = files or (() if command else (Path("exp.yaml"),))
     queue(lambda options, progress: plan_submit(files, command, overrides(flags), options, progress), flags)

@@ -21,6 +21,7 @@ def wait(typed: tuple[str, ...], as_json: bool) -> None:
 
     store = tracking.open_store()
     runs = tracking.find_runs(store, typed)
+    unfinished = [run for run in runs if not run.outcome]
     known = following.wait_for(store, runs, output.Terminal())
     output.print_runs(runs, known, as_json)
-    following.exit_by_outcome(known)
+    following.exit_by_outcome(runs, known, unfinished)

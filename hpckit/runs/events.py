@@ -1,7 +1,7 @@
 """What a job notes about itself, as lines of `EPOCH KIND WORDS...`.
 
 The script notes `start JOB NODE`, `signal NAME` and `exit CODE`. The local scheduler adds `wait REASON` and
-`end STATE [REASON]`.
+`end STATE [REASON]`, and `hpckit cancel` adds `cancel USER`. All tasks of an array write to the one file.
 """
 
 import time
@@ -17,18 +17,29 @@ class Event(NamedTuple):
 
 
 class Events:
-    """The last event of each kind."""
+    """The last event of each kind. For an array: its first start, and an exit with a failure if there is one."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_array: bool = False) -> None:
         try:
             text = path.read_text(errors="replace")
         except OSError:
             text = ""
         self._last: dict[str, Event] = {}
+        running = 0
         for line in text.split("\n")[:-1]:  # a line without its end is still being written
             words = line.split()
-            if len(words) > 2 and words[0].isdecimal():
-                self._last[words[1]] = Event(int(words[0]), words[2:])
+            if len(words) < 3 or not words[0].isdecimal():
+                continue
+            kind, event = words[1], Event(int(words[0]), words[2:])
+            running += (kind == "start") - (kind == "exit")
+            if kind == "start" and not is_array:  # a requeue: how the attempt before it ended does not count
+                self._last.pop("exit", None)
+                self._last.pop("signal", None)
+            if is_array and kind in self._last and (kind == "start" or event.words == ["0"]):
+                event = self._last[kind] if kind == "start" else self._last[kind]._replace(time=event.time)
+            self._last[kind] = event
+        if is_array and running > 0 and self.exit_code == 0:
+            del self._last["exit"]
 
     def get(self, kind: str) -> Event | None:
         return self._last.get(kind)

@@ -26,11 +26,11 @@ class LogReader:
             return
 
 
-def last_text(path: Path) -> str:
+def last_text(path: Path, size: int = _BLOCK) -> str:
     """The end of a log, for searching."""
     try:
         with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _BLOCK))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
             return file.read().decode(errors="replace")
     except OSError:
         return ""

@@ -10,6 +10,10 @@ from hpckit.spec.problems import did_you_mean, shown
 from hpckit.spec.project import RECORD_NAME, find_project
 
 
+class NoSuchRun(InputError):
+    pass
+
+
 def find_run(store: Store, typed: str | None) -> Run:
     """By id, name, job id or folder. With None, the newest run of the project that the user is in."""
     if typed is None:
@@ -28,7 +32,7 @@ def find_run(store: Store, typed: str | None) -> Run:
     if not matches:
         guess = did_you_mean(typed, store.recent_ids())
         fix = f"Did you mean {shlex.quote(guess)}?" if guess else "`hpckit ps -a` lists them."
-        raise InputError(f"There is no run {shown(typed)}. {fix}")
+        raise NoSuchRun(f"There is no run {shown(typed)}. {fix}")
     return matches[0]
 
 

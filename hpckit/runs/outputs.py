@@ -8,9 +8,9 @@ from pathlib import Path
 from hpckit.runs.run import OWN_NAMES, Run
 
 
-def outputs(run: Run, code: Path) -> Iterator[Path]:
+def outputs(run: Run, code: Path | None) -> Iterator[Path]:
     """New or changed files. A new folder is given whole, so a million checkpoints cost no more than one."""
-    yield from _changed(run.tree, code)
+    yield from _changed(run.tree, code) if code else ()
     for entry in _entries(run.dir):
         if entry.name not in OWN_NAMES and not entry.name.endswith(".tmp"):
             yield Path(entry.path)

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
+from hpckit.runs.batch import Batch, find_logs
 from hpckit.runs.events import Events
 from hpckit.runs.status import Status
 from hpckit.spec.experiment import Experiment
@@ -20,7 +21,8 @@ FORMAT = 1
 SCRIPT_NAME = "hpckit-job.sh"
 LOG_NAME = "hpckit-job.log"
 EVENTS_NAME = "hpckit-events"
-OWN_NAMES = frozenset({RECORD_NAME, SCRIPT_NAME, LOG_NAME, EVENTS_NAME, TREE_NAME})
+OWN_SCRIPT_NAME = "hpckit-script"
+OWN_NAMES = frozenset({RECORD_NAME, OWN_SCRIPT_NAME, SCRIPT_NAME, LOG_NAME, EVENTS_NAME, TREE_NAME})
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
 _IN_FLIGHT = 10  # seconds for which the sbatch of a killed submit may still get through
@@ -52,7 +54,8 @@ class Record(TypedDict):
     file: str | None
     submitted_from: str
     experiment: dict[str, Any]
-    code: Code
+    code: Code | None
+    batch: Batch | None  # set, instead of `code`, for an existing sbatch script
     rerun_of: str | None
     after: list[str]
     outcome: dict[str, Any] | None  # the final Status
@@ -94,8 +97,36 @@ class Run:
         return self.dir / SCRIPT_NAME
 
     @property
+    def batch(self) -> Batch | None:
+        return self.record.get("batch")
+
+    @property
+    def is_array(self) -> bool:
+        return bool(self.batch and self.batch["is_array"])
+
+    @property
+    def own_script(self) -> Path:
+        """The copy of an existing sbatch script, which `script` starts."""
+        return self.dir / OWN_SCRIPT_NAME
+
+    @property
+    def start_dir(self) -> Path:
+        """The job's folder as the scheduler knows it."""
+        return Path(self.batch["workdir"]) if self.batch else self.dir
+
+    def logs(self) -> list[Path]:
+        """An existing script on Slurm chooses its own, and may have several."""
+        if self.batch and self.record["scheduler"] == "slurm":
+            return [Path(path) for path in find_logs(self.batch, self.job_id)]
+        return [self.dir / LOG_NAME]
+
+    @property
     def log(self) -> Path:
-        return self.dir / LOG_NAME
+        return self.logs()[0]
+
+    @property
+    def secrets_file(self) -> Path:
+        return secrets_file(self.dir)
 
     @property
     def events_file(self) -> Path:
@@ -108,7 +139,7 @@ class Run:
 
     @property
     def workdir(self) -> Path:
-        return self.tree / self.source.subfolder
+        return self.start_dir if self.batch else self.tree / self.source.subfolder
 
     @property
     def source(self) -> Source:
@@ -129,17 +160,18 @@ class Run:
         return Status(**{key: stored[key] for key in Status._fields if key in stored}) if stored else None
 
     def events(self) -> Events:
-        return Events(self.events_file)
+        return Events(self.events_file, self.is_array)
 
     def settle(self, status: Status) -> None:
         """Keep the final status, so that no scheduler is asked about this run again."""
         self.record["outcome"] = status._asdict()
         with suppress(OSError):  # on full or read-only storage, the next command works it out again
+            self.secrets_file.unlink(missing_ok=True)
             self.save()
 
     def withdraw(self) -> bool:
         """Make sure that a job that turns up late does not run: the script needs its events file to start."""
-        if self.tree.exists():
+        if self.tree.exists() or self.events().get("start"):
             return False
         self.events_file.unlink(missing_ok=True)
         return True
@@ -150,6 +182,11 @@ class Run:
         if self.record["host"] == this_host() and not _is_alive(self.record["pid"]):
             return age < _IN_FLIGHT
         return age < _LONGEST_SUBMIT
+
+
+def secrets_file(folder: Path) -> Path:
+    """Where a run's secrets wait if its environment cannot carry them: outside its folder, which people share."""
+    return folder.parent.parent / "secrets" / folder.name
 
 
 def this_host() -> str:

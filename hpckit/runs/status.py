@@ -27,6 +27,8 @@ class Status(NamedTuple):
     ended: int | None = None
     nodes: str | None = None
     partition: str | None = None
+    cause: str | None = None  # of an end other than COMPLETED, as `why` names it
+    error: str | None = None  # the class of the exception, if that was the cause
 
     @property
     def finished(self) -> bool:

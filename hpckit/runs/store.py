@@ -3,6 +3,7 @@
 runs/NAME-N/       the truth about each run
 code/ID/           frozen code
 runtime/ID/        what jobs import from hpckit
+secrets/NAME-N     only where sbatch drops the environment, and only until the run ends
 local/             locks of the local scheduler
 counters/NAME      the last N of each name, so that the number of a deleted run is not used again
 index/             shortcuts that are rebuilt when missing

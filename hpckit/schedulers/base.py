@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol
 from hpckit.errors import HpckitError
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
+from hpckit.slurm.sbatch import Trial
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
+from hpckit.spec.site import Site
 
 
 class Unconfirmed(HpckitError):
@@ -19,6 +21,9 @@ class Launch(NamedTuple):
     secrets: Mapping[str, str]
     hold: bool = False
     after: Sequence[Run] = ()  # unfinished runs of the same scheduler
+    site: Site = Site()
+    options: Mapping[str, str | bool] = {}  # for sbatch's command line, where they overrule the script
+    folder: str | None = None  # to submit from
 
 
 class Scheduler(Protocol):
@@ -30,8 +35,11 @@ class Scheduler(Protocol):
     def is_here(self, run: Run) -> bool:
         """Whether the run's job is the user's own, on this cluster or machine. Others may share the storage."""
 
-    def rehearse(self, script: str) -> None:
-        """Raise what `submit` would, without making a job."""
+    def rehearse(self, script: str, launch: Launch) -> Trial:
+        """What would become of a script, without making a job."""
+
+    def carries_secrets(self, experiment: Experiment, site: Site) -> bool:
+        """Whether the job gets the environment that it is submitted with."""
 
     def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
         """Start exactly one job and save its id. Any error but Unconfirmed means that no job will run."""

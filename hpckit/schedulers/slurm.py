@@ -8,22 +8,20 @@ from contextlib import suppress
 from dataclasses import replace
 
 from hpckit.errors import HpckitError, InputError
-from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
-from hpckit.runs.status import NOT_SUBMITTED, UNCONFIRMED, Status
+from hpckit.runs.status import NOT_SUBMITTED, Status
 from hpckit.runs.store import Warn
 from hpckit.schedulers.base import Launch, Unconfirmed
 from hpckit.schedulers.environment import job_environment
+from hpckit.schedulers.slurm_states import TAG, adopt, matched_statuses, matches, own_account, without_slurm
 from hpckit.slurm import jobs
 from hpckit.slurm.commands import SlurmError
-from hpckit.slurm.jobs import Job
-from hpckit.slurm.sbatch import Reply, sbatch
+from hpckit.slurm.sbatch import Reply, Trial, drops_variables, read_trial, sbatch, sbatch_command
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
+from hpckit.spec.site import Site
 
-_TAG = "hpckit:"
-_CLOCK_SLACK = 300  # seconds by which this machine's clock and the controller's may differ
 _PAUSES_BETWEEN_SEARCHES = (0, 1, 2, 4)  # for a job whose id sbatch did not give
 
 
@@ -36,8 +34,6 @@ class SlurmScheduler:
         self._unverified: dict[str, str] = {}  # by run id: why its job id cannot be trusted right now
 
     def check(self, experiment: Experiment, problems: Problems) -> Experiment:
-        if experiment.secrets and "ALL" not in str(experiment.sbatch.get("export", "ALL")).upper().split(","):
-            problems.add(experiment.where("sbatch.export"), "secrets reach the job in its environment. Add ALL here.")
         # sbatch lets these overrule the script. Some sites have users set the account so, and that one fills a gap.
         stray = sorted(name for name in os.environ if name.startswith("SBATCH_") or name == "SLURM_HINT")
         if os.environ.get("SBATCH_ACCOUNT") and experiment.account in (None, os.environ["SBATCH_ACCOUNT"]):
@@ -56,21 +52,25 @@ class SlurmScheduler:
         same_cluster = self.cluster is None or run.record["slurm_cluster"] in (None, self.cluster)
         return same_cluster and run.record["user"] == os.getuid()
 
-    def rehearse(self, script: str) -> None:
+    def carries_secrets(self, experiment: Experiment, site: Site) -> bool:
+        if "export" not in site.omit and "ALL" not in str(experiment.sbatch.get("export", "ALL")).upper().split(","):
+            return False
+        return site.secrets == "environment" if site.secrets else not drops_variables(site.sbatch)
+
+    def rehearse(self, script: str, launch: Launch) -> Trial:
         import tempfile
 
         with tempfile.NamedTemporaryFile() as file:
             file.write(os.fsencode(script))
             file.flush()
-            reply = sbatch(["--test-only", file.name], _sbatch_environment({}), threading.Event())
-        if reply.refused:
-            raise _refusal(reply)
+            reply = _sbatch(["--test-only", file.name], launch, {"SLURM_TIME_FORMAT": "%s"}, threading.Event())
+        return read_trial(reply)
 
     def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
         options = run.experiment.sbatch
         arguments = ["--hold"] if launch.hold else []
         if "comment" not in options:  # some sites give comments a meaning, so the user's own stays as it is
-            arguments.append(f"--comment={_TAG}{run.record['uuid']}")
+            arguments.append(f"--comment={TAG}{run.record['uuid']}")
         if launch.after:
             conditions = [options.get("dependency"), "afterok:" + ":".join(str(r.job_id) for r in launch.after)]
             arguments += [f"--dependency={','.join(str(c) for c in conditions if c)}", "--kill-on-invalid-dep=yes"]
@@ -78,7 +78,7 @@ class SlurmScheduler:
         if sent_to:
             run.record["sent_to"] = str(sent_to)
             run.save()
-        reply = sbatch([*arguments, str(run.script)], _sbatch_environment(launch.secrets), interrupted)
+        reply = _sbatch([*arguments, str(run.script)], launch, launch.secrets, interrupted)
         job_id, named = reply.job or (self._search(run, reply, interrupted), run.record["sent_to"])
         run.record["job_ids"] = [job_id]
         run.record["sent_to"] = None if named == self.cluster else named
@@ -100,10 +100,10 @@ class SlurmScheduler:
         for pause in _PAUSES_BETWEEN_SEARCHES:
             time.sleep(pause)
             try:
-                if job := _matches([run], jobs.my_jobs(run.record["sent_to"])).get(run.id):
-                    if reply.refused and job.state == "FAILED" and not job.nodes:
-                        break  # Slurm keeps a record of some of the jobs that it refuses
-                    return job.id
+                for job in matches([run], jobs.my_jobs(run.record["sent_to"])).get(run.id, [])[:1]:
+                    # Slurm keeps a record of some of the jobs that it refuses.
+                    if not (reply.refused and job.state == "FAILED" and not job.nodes):
+                        return job.id
                 failure = None
             except SlurmError as error:
                 failure = error
@@ -129,7 +129,7 @@ class SlurmScheduler:
         }
         for cluster, group in _by_cluster(run for run in runs if run.id not in self._unverified).items():
             statuses |= self._ask(group, cluster)
-        return {run.id: statuses.get(run.id) or _own_account(run) for run in runs}
+        return {run.id: statuses.get(run.id) or own_account(run, is_forgotten=False) for run in runs}
 
     def _ask(self, runs: list[Run], cluster: str | None) -> dict[str, Status]:
         try:
@@ -140,29 +140,29 @@ class SlurmScheduler:
             self.warn(f"Slurm does not answer, so states may be out of date: {error}")
             self._unverified |= {run.id: f"Slurm does not answer: {error}" for run in runs}
             return {}
-        statuses = _matched_statuses(runs, remembered)
+        statuses = matched_statuses(runs, remembered)
         forgotten = [run for run in runs if run.id not in statuses]
         for run in forgotten:
             self._unverified[run.id] = "Slurm does not have its job"
             if not run.job_id and (start := run.events().get("start")):
-                _adopt(run, start.words[0])
+                adopt(run, start.words[0])
         if ids := [run.job_id for run in forgotten if run.job_id]:
             try:
-                accounted = _matched_statuses(forgotten, jobs.accounted_jobs(ids, cluster))
+                accounted = matched_statuses(forgotten, jobs.accounted_jobs(ids, cluster))
             except SlurmError as error:
                 self.warn(f"Slurm's accounting does not answer, so states may be out of date: {error}")
                 return statuses
             # The controller has forgotten these, so a row that says they still run is only lagging.
             statuses |= {run_id: status for run_id, status in accounted.items() if status.finished}
-        return statuses | {run.id: _without_slurm(run) for run in forgotten if run.id not in statuses}
+        return statuses | {run.id: without_slurm(run) for run in forgotten if run.id not in statuses}
 
     def _ask_without_routing(self, runs: list[Run]) -> dict[str, Status]:
         """-M needs the accounting database. The cluster that sbatch named may be this one, which does not."""
         with suppress(SlurmError):
-            if len(statuses := _matched_statuses(runs, jobs.my_jobs(None))) == len(runs):
+            if len(statuses := matched_statuses(runs, jobs.my_jobs(None))) == len(runs):
                 for run in runs:
                     run.record["sent_to"] = None
-                    _adopt(run, str(run.job_id))
+                    adopt(run, str(run.job_id))
                 return statuses
         return {}
 
@@ -185,10 +185,12 @@ class SlurmScheduler:
             raise HpckitError("\n".join(failed))
 
 
-def _sbatch_environment(secrets: Mapping[str, str]) -> dict[str, str]:
-    environment = job_environment(secrets)
+def _sbatch(arguments: list[str], launch: Launch, variables: Mapping[str, str], interrupted: threading.Event) -> Reply:
     # Sites with several clusters route jobs this way. sbatch then names the cluster, and the run records it.
-    return environment | {name: os.environ[name] for name in ("SLURM_CLUSTERS",) if name in os.environ}
+    routing = {name: os.environ[name] for name in ("SLURM_CLUSTERS",) if name in os.environ}
+    options = [f"--{name}" if value is True else f"--{name}={value}" for name, value in launch.options.items()]
+    command = [*sbatch_command(launch.site.sbatch), "--parsable", *options, *arguments]
+    return sbatch(command, job_environment(variables) | routing, launch.folder, interrupted)
 
 
 def _refusal(reply: Reply) -> HpckitError:
@@ -202,76 +204,3 @@ def _by_cluster(runs: Iterable[Run]) -> dict[str | None, list[Run]]:
     for run in runs:
         groups.setdefault(run.record["sent_to"], []).append(run)
     return groups
-
-
-def _matches(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, Job]:
-    """By run id. Job ids are reused, so a job must bear the run's tag or, with no tag to see, start in its folder."""
-    by_mark: dict[str, list[Job]] = {}
-    for job in known:
-        tagged = job.comment and job.comment.startswith(_TAG)
-        by_mark.setdefault(str(job.comment) if tagged else jobs.comparable_path(job.workdir), []).append(job)
-    matches = {}
-    for run in runs:
-        earliest = run.record["created"] - _CLOCK_SLACK
-        untagged = [
-            job for job in by_mark.get(jobs.comparable_path(str(run.dir)), []) if (job.submitted or 0) > earliest
-        ]
-        found = by_mark.get(_TAG + run.record["uuid"]) or [job for job in untagged if run.job_id in (None, job.id)]
-        if found:
-            matches[run.id] = found[-1]
-    return matches
-
-
-def _matched_statuses(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, Status]:
-    matches, statuses = _matches(runs, known), {}
-    for run in runs:
-        if job := matches.get(run.id):
-            if job.id != run.job_id:  # the submit was killed before it could record the id
-                _adopt(run, job.id)
-            statuses[run.id] = _status(run, job)
-    return statuses
-
-
-def _adopt(run: Run, job_id: str) -> None:
-    run.record["job_ids"] = [job_id]
-    with suppress(OSError):
-        run.save()
-
-
-def _status(run: Run, job: Job) -> Status:
-    status = Status(job.state, partition=job.partition)
-    if job.nodes and job.state != "PENDING":
-        status = status._replace(nodes=job.nodes, started=job.started)
-    if not status.finished:
-        return status._replace(reason=job.reason)
-    # The script's note comes first, as sacct drops the top bit of a code. NFS may not show the note yet.
-    code = run.events().exit_code
-    if code is None and job.state in ("COMPLETED", "FAILED"):
-        code = job.exit_code
-    telling = job.reason in ("DependencyNeverSatisfied", "JobLaunchFailure") or (
-        job.reason == "Dependency" and not job.nodes
-    )
-    return status._replace(exit_code=code, ended=job.ended, reason=job.reason if telling else None)
-
-
-def _own_account(run: Run) -> Status:
-    """What the run's folder says, for when Slurm cannot be asked."""
-    events = run.events()
-    if not run.job_id and not events.get("start"):
-        return UNCONFIRMED
-    return events.status(jobs.state_in_log(last_text(run.log), str(run.job_id)) if events.exit_code != 0 else None)
-
-
-def _without_slurm(run: Run) -> Status:
-    """The end of a job of which neither the controller nor accounting has a trace."""
-    status = _own_account(run)
-    if status.finished:
-        return status
-    if not run.job_id:
-        return UNCONFIRMED if run.may_be_submitting() or not run.withdraw() else NOT_SUBMITTED
-    events = run.events()
-    if events.get("signal"):
-        return events.status("CANCELLED")
-    if events.get("start") or run.log.exists() or not run.withdraw():
-        return events.status("FAILED", "EndNotRecorded")
-    return events.status("CANCELLED", "NeverStarted")

@@ -1,36 +1,28 @@
 """The `#SBATCH` lines of a script. Only what the user asked for is emitted: some site refuses each option."""
 
+from collections.abc import Mapping
+
 from hpckit.script.quoting import directive_value
 from hpckit.spec.experiment import LOCAL, Experiment
+from hpckit.spec.site import Site
 
 
-def directives(
-    experiment: Experiment, name: str | None, log: str | None = None, folder: str | None = None
-) -> list[str]:
-    """`log` is an sbatch file pattern: see `literal_pattern`."""
-    extra = dict(experiment.sbatch)
-    gres = [_gpu_gres(experiment), extra.pop("gres", None)]
-    options = {
-        "job-name": name,
-        "partition": None if experiment.partition == LOCAL else experiment.partition,
-        "account": experiment.account,
-        "qos": experiment.qos,
-        "constraint": experiment.constraint,
-        "nodes": experiment.nodes,
-        "gres": ",".join(str(part) for part in gres if part) or None,
-        "cpus-per-task": experiment.cpus,
-        "mem": None if experiment.mem is None else slurm_memory(experiment.mem),
-        "time": None if experiment.time is None else slurm_time(experiment.time),
-        **extra,
-        "chdir": folder,
-        "output": log,
-        # Most sites restart a job after a node failure or preemption, from the top and over its own log.
-        "no-requeue": True,
-    }
+def options_for(experiment: Experiment, site: Site) -> dict[str, str | bool]:
+    """What the experiment asks of Slurm, by the long names of sbatch's options. True is a bare flag."""
+    options: dict[str, str | bool] = {}
+    for key, (option, value) in _asked(experiment, site).items():
+        if key not in site.omit:
+            options[option] = f"{options[option]},{value}" if option in options else value  # GPUs beside other gres
+    return options
+
+
+def omitted(experiment: Experiment, site: Site) -> list[str]:
+    return [key for key in _asked(experiment, site) if key in site.omit and key != "no-requeue"]
+
+
+def as_directives(options: Mapping[str, str | bool]) -> list[str]:
     return [
-        f"--{option}" if value is True else f"--{option}={directive_value(str(value))}"
-        for option, value in options.items()
-        if value is not None
+        f"--{name}" if value is True else f"--{name}={directive_value(str(value))}" for name, value in options.items()
     ]
 
 
@@ -50,8 +42,31 @@ def slurm_time(seconds: int) -> str:
     return f"{days}-{clock}" if days else clock if seconds else "0"
 
 
-def _gpu_gres(experiment: Experiment) -> str | None:
+def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | bool]]:
+    """An option and its value, by the name under which a site omits it."""
+    asked = {
+        "partition": ("partition", None if experiment.partition == LOCAL else experiment.partition),
+        "account": ("account", experiment.account),
+        "qos": ("qos", experiment.qos),
+        "constraint": ("constraint", experiment.constraint),
+        # --gpus counts for the whole job, so the nodes must be pinned for it to mean "per node".
+        "nodes": ("nodes", experiment.nodes or (1 if site.gpu_option == "gpus" and experiment.gpu_count else None)),
+        "gpus": (site.gpu_option, _gpus(experiment, site.gpu_option)),
+        "cpus": ("cpus-per-task", experiment.cpus),
+        "mem": ("mem", None if experiment.mem is None else slurm_memory(experiment.mem)),
+        "time": ("time", None if experiment.time is None else slurm_time(experiment.time)),
+        **{("sbatch.gpus" if name == "gpus" else name): (name, value) for name, value in experiment.sbatch.items()},
+        # Most sites restart a job after a node failure or preemption, from the top and over its own log.
+        "no-requeue": ("no-requeue", True),
+    }
+    return {
+        key: (name, True if value is True else str(value)) for key, (name, value) in asked.items() if value is not None
+    }
+
+
+def _gpus(experiment: Experiment, option: str) -> str | None:
     gpus = experiment.gpus
     if not gpus or not gpus.number:
         return None
-    return f"gpu:{gpus.type}:{gpus.number}" if gpus.type else f"gpu:{gpus.number}"
+    number = gpus.number * ((experiment.nodes or 1) if option == "gpus" else 1)
+    return ":".join(filter(None, ["gpu" if option == "gres" else None, gpus.type, str(number)]))

@@ -14,9 +14,10 @@ from jinja2.bccache import Bucket
 
 from hpckit.files import cache_folder
 from hpckit.script import quoting
-from hpckit.script.directives import directives, literal_pattern
+from hpckit.script.directives import as_directives, literal_pattern, options_for
 from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, resolve_path
 from hpckit.spec.project import TREE_NAME, Source
+from hpckit.spec.site import Site
 
 # What shellcheck takes for a slip, though it is quoted on purpose: typographic quotes, and a leading tilde.
 _TEXT_ALARMS = {"SC1111": "[\u201c\u201d\u2033\u2036]", "SC2088": "^~/"}
@@ -33,20 +34,34 @@ class RunPaths(NamedTuple):
     runtime: Path
     project: Path  # the live one
     private: Sequence[str]  # linked files of which the job gets a copy
+    secrets: Path | None  # the file that holds them, if the environment cannot
+    conda: str | None  # the program, which such a job may not find by itself
     tree_name: str = TREE_NAME
 
 
-def render_standalone(experiment: Experiment, source: Source) -> str:
+def render_standalone(experiment: Experiment, source: Source, site: Site) -> str:
     """The script to commit: it depends on the project's files alone."""
-    name = None if _is_named_after_the_clone(experiment, source) else experiment.name
+    named = {} if _is_named_after_the_clone(experiment, source) else {"job-name": experiment.name}
     # Slurm's own log, slurm-JOBID.out, is the only relative one that survives a `%` in the name of a folder.
-    return _render(experiment, source, None, directives(experiment, name))
+    return _render(experiment, source, site, None, {**named, **options_for(experiment, site)})
 
 
-def render_submitted(experiment: Experiment, source: Source, run: RunPaths) -> str:
+def render_submitted(experiment: Experiment, source: Source, site: Site, run: RunPaths) -> str:
     # sbatch joins a relative log to the folder before it replaces %j, so the path is given whole.
-    lines = directives(experiment, experiment.name, literal_pattern(str(run.log)), str(run.dir))
-    return _render(experiment, source, run, lines)
+    places = {"chdir": str(run.dir), "output": literal_pattern(str(run.log))}
+    return _render(
+        experiment, source, site, run, {"job-name": experiment.name, **options_for(experiment, site), **places}
+    )
+
+
+def render_wrapper(
+    folder: Path, events_name: str, file_name: str, header: Sequence[str], command: Sequence[str]
+) -> str:
+    """The script that starts an existing one."""
+    template = _environment().get_template("existing.sh.j2")
+    return template.render(
+        id=folder.name, dir=folder, events_name=events_name, file_name=file_name, header=header, command=command
+    )
 
 
 def _is_named_after_the_clone(experiment: Experiment, source: Source) -> bool:
@@ -54,7 +69,9 @@ def _is_named_after_the_clone(experiment: Experiment, source: Source) -> bool:
     return not experiment.where("name") and source.subfolder == "." and bool(source.file and source.file.stem == "exp")
 
 
-def _render(experiment: Experiment, source: Source, run: RunPaths | None, lines: list[str]) -> str:
+def _render(
+    experiment: Experiment, source: Source, site: Site, run: RunPaths | None, options: Mapping[str, str | bool]
+) -> str:
     def path_word(path: str) -> str:
         if is_rooted(path):
             return quoting.expanding(re.sub("^~", "$HOME", path))
@@ -75,7 +92,8 @@ def _render(experiment: Experiment, source: Source, run: RunPaths | None, lines:
         exp=experiment,
         run=run,
         unnamed=_is_named_after_the_clone(experiment, source),
-        directives=lines,
+        directives=as_directives(options),
+        modules=list(dict.fromkeys((*site.modules, *experiment.modules))),
         file_name=source.file.name if source.file else "",
         subfolder=source.subfolder,
         to_project=os.path.relpath(source.project, source.folder),

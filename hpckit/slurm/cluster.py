@@ -17,12 +17,12 @@ from hpckit.slurm.commands import SlurmError, Unreachable, call
 from hpckit.slurm.gres import Gpus
 from hpckit.slurm.limits import Limit
 from hpckit.slurm.nodes import Node, list_nodes
-from hpckit.slurm.partitions import SHOW_PARTITIONS, Partition, read_partition
-from hpckit.slurm.records import Record, names, read_records
+from hpckit.slurm.partitions import Partition, fetch_partitions, read_partition
+from hpckit.slurm.records import Record, names
 from hpckit.slurm.site import cluster_name
 
 CACHE_SECONDS = 600
-_CONFIG_KEYS = ("ClusterName", "AccountingStorageEnforce", "AccountingStorageType", "JobSubmitPlugins")
+_CONFIG_KEYS: tuple[str, ...] = ("ClusterName", "AccountingStorageEnforce", "AccountingStorageType", "JobSubmitPlugins")
 _CONFIG_KEYS += ("CliFilterPlugins", "PrivateData", "SLURM_VERSION")
 
 
@@ -106,10 +106,6 @@ def load_cluster(fresh: bool = False, nodes: Sequence[Node] | None = None) -> Cl
     return Cluster(facts)
 
 
-def fetch_partitions() -> list[Record]:
-    return list(read_records(call(*SHOW_PARTITIONS), "PartitionName"))
-
-
 def read_config(text: str) -> Record:
     found = dict(re.findall(r"(?m)^(\w+) += (.*\S)", text))
     return {key: found[key] for key in _CONFIG_KEYS if found.get(key, "(null)") != "(null)"}
@@ -117,7 +113,14 @@ def read_config(text: str) -> Record:
 
 def shapes_of(nodes: Sequence[Node]) -> list[Shape]:
     counts = Counter(
-        (node.partitions, node.features, node.cpus, node.mem, tuple(node.gpus.items()), node.takes_jobs or node.is_asleep)
+        (
+            node.partitions,
+            node.features,
+            node.cpus,
+            node.mem,
+            tuple(node.gpus.items()),
+            node.takes_jobs or node.is_asleep,
+        )
         for node in nodes
     )
     return [Shape(*key[:4], dict(key[4]), key[5], number) for key, number in counts.items()]

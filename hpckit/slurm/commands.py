@@ -1,6 +1,7 @@
 """Running Slurm's commands so that nothing in the user's shell changes their meaning."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 
@@ -14,6 +15,10 @@ _SITE_PREFIXES = ("SLURM_CONF", "SLURM_JWT", "SLURM_SACK", "SLURM_HOME", "SLURM_
 
 class SlurmError(HpckitError):
     """A command failed. The message holds Slurm's own words."""
+
+
+class Unreachable(SlurmError):
+    """The controller does not answer."""
 
 
 def without_slurm_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -31,9 +36,11 @@ def call(*argv: str, cluster: str | None = None) -> str:
     try:
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT)
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
+        raise Unreachable(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
     except OSError as error:
         raise SlurmError(f"{argv[0]} cannot be run: {error.strerror}") from None
     if done.returncode:
-        raise SlurmError(done.stderr.decode(errors="replace").strip() or f"{argv[0]} exited with {done.returncode}")
+        said = (done.stderr or done.stdout).decode(errors="replace").strip()
+        kind = Unreachable if re.search("Unable to contact|timed out|Zero Bytes", said) else SlurmError
+        raise kind(said or f"{argv[0]} exited with {done.returncode}")
     return os.fsdecode(done.stdout)

@@ -10,7 +10,18 @@ from hpckit.slurm.jobs import SEPARATOR, is_accounting_off
 from hpckit.slurm.records import Record, megabytes, names, number, read_records, read_tres, seconds
 
 JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
-_FIELDS = ("JobID", "JobIDRaw", "State", "ExitCode", "Elapsed", "Timelimit", "ReqTRES", "MaxRSS", "NodeList", "Partition")
+_FIELDS: tuple[str, ...] = (
+    "JobID",
+    "JobIDRaw",
+    "State",
+    "ExitCode",
+    "Elapsed",
+    "Timelimit",
+    "ReqTRES",
+    "MaxRSS",
+    "NodeList",
+    "Partition",
+)
 _FIELDS += ("User", "JobName", "WorkDir")
 
 
@@ -30,6 +41,7 @@ class Details(NamedTuple):
     dependency: str | None = None
     user: str | None = None
     workdir: str | None = None
+    command: str | None = None  # its script
     logs: Sequence[str] = ()
     options: dict[str, str] | None = None  # its request, as sbatch options
     cancelled_by: int | None = None  # a user id
@@ -92,6 +104,7 @@ def read_job(record: Record) -> Details:
         dependency=record.get("Dependency"),
         user=record.get("UserId", "").partition("(")[0] or None,
         workdir=record.get("WorkDir"),
+        command=record.get("Command"),
         logs=list(dict.fromkeys(record[key] for key in ("StdOut", "StdErr") if key in record)),
         options={name: value for name, value in options.items() if value},
     )
@@ -121,7 +134,7 @@ def read_accounts(rows: Sequence[Record]) -> Details | None:
     return _most_telling(jobs)
 
 
-def waiting_jobs() -> dict[str, int]:
+def waiting_jobs() -> dict[str, int] | None:
     """By partition: the jobs that wait only for their turn. Held and dependent ones are in nobody's way."""
     counts: dict[str, int] = {}
     with suppress(SlurmError):
@@ -130,7 +143,8 @@ def waiting_jobs() -> dict[str, int]:
             if not re.match(r"JobHeld|Dependency|BeginTime|Partition\w+Limit|JobArrayTaskLimit", reason):
                 for partition in names(partitions):
                     counts[partition] = counts.get(partition, 0) + 1
-    return counts
+        return counts
+    return None
 
 
 def _code_and_signal(text: str | None) -> tuple[int | None, int | None]:

@@ -51,7 +51,9 @@ def count_used(configured: str, used: str) -> Mapping[str, int | None]:
 def _entries(text: str) -> Iterator[tuple[str, str, int, str]]:
     """Name, type, count and what follows in brackets. Commas occur inside brackets too."""
     for entry, detail in re.findall(r"([^,()]+)(?:\(([^)]*)\))?", text.replace("(null)", "")):
-        name, *rest = (part for part in re.sub(r"^gres[:/]", "", entry).replace("=", ":").split(":") if part != "no_consume")
+        name, *rest = (
+            part for part in re.sub(r"^gres[:/]", "", entry).replace("=", ":").split(":") if part != "no_consume"
+        )
         count = number(rest[-1]) if rest else None
         kinds = rest[:-1] if count is not None else rest
         yield name, kinds[0] if kinds else UNTYPED, 1 if count is None else count, detail

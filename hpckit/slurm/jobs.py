@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from hpckit.slurm.commands import SlurmError, call
 
-_SEPARATOR = "\x1f"  # Slurm does not escape `|` in a folder's name or a comment
+SEPARATOR = "\x1f"  # Slurm does not escape `|` in a folder's name or a comment
 _NOTHING = ("", "(null)", "None", "None assigned", "N/A", "Unknown")
-_SQUEUE_FIELDS = ("JobID", "State", "Reason", "exit_code", "SubmitTime", "StartTime", "EndTime")
-_SACCT_FIELDS = ("JobIDRaw", "State", "Reason", "ExitCode", "Submit", "Start", "End")
+_SQUEUE_FIELDS = ("JobArrayID", "State", "Reason", "exit_code", "SubmitTime", "StartTime", "EndTime")
+_SACCT_FIELDS = ("JobID", "State", "Reason", "ExitCode", "Submit", "Start", "End")
 _SHARED_FIELDS = ("Partition", "NodeList", "Comment", "WorkDir")
 
 
 class Job(NamedTuple):
-    id: str
+    id: str  # of the whole array or heterogeneous job
     state: str
     reason: str | None
     exit_code: int | None
@@ -25,11 +25,13 @@ class Job(NamedTuple):
     nodes: str | None
     comment: str | None
     workdir: str
+    command: str  # its script, which only the controller knows
+    task: str  # such as `_3`, `_[4-9]` or `+1`
 
 
 def my_jobs(cluster: str | None) -> list[Job]:
     """All of the user's jobs that the controller remembers. Asking by id would make it send every user's."""
-    layout = ",".join(f"{field}:{_SEPARATOR}" for field in _SQUEUE_FIELDS + _SHARED_FIELDS)
+    layout = ",".join(f"{field}:{SEPARATOR}" for field in (*_SQUEUE_FIELDS, *_SHARED_FIELDS, "Command"))
     options = ("--me", "--all", "--states=all", "--noheader", f"--Format={layout}")
     return list(read_jobs(call("squeue", *options, cluster=cluster)))
 
@@ -37,14 +39,18 @@ def my_jobs(cluster: str | None) -> list[Job]:
 def accounted_jobs(ids: Iterable[str], cluster: str | None) -> list[Job]:
     """Every job that has had one of these ids, oldest first. Empty where the site keeps no accounts."""
     layout = ",".join(_SACCT_FIELDS + _SHARED_FIELDS)
-    options = ("--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={_SEPARATOR}")
+    options = ("--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}")
     try:
         output = call("sacct", *options, f"--format={layout}", f"--jobs={','.join(ids)}", cluster=cluster)
     except SlurmError as error:
-        if re.search("accounting storage is disabled|sacct cannot be run|[Pp]ermission denied", str(error)):
+        if is_accounting_off(error):
             return []
         raise
     return sorted(read_jobs(output), key=lambda job: job.submitted or 0)
+
+
+def is_accounting_off(error: SlurmError) -> bool:
+    return bool(re.search("accounting storage is disabled|sacct cannot be run|[Pp]ermission denied", str(error)))
 
 
 def cancel(ids: Sequence[str], cluster: str | None) -> None:
@@ -58,15 +64,17 @@ def release(ids: Sequence[str], cluster: str | None) -> None:
 def read_jobs(output: str) -> Iterator[Job]:
     """Rows of squeue or sacct. Any other line, such as a banner or `CLUSTER: x`, is passed over."""
     for line in output.split("\n"):
-        cells = line.split(_SEPARATOR)
-        if len(cells) <= len(Job._fields) - 1 or not cells[1].strip():
+        cells = line.split(SEPARATOR)
+        if len(cells) < 12 or not cells[1].strip():
             continue
         reason, code, submitted, started, ended, partition, nodes, comment = (
             None if cell.strip() in _NOTHING else cell.strip() for cell in cells[2:10]
         )
         state = cells[1].split()[0]  # as in `CANCELLED by 1001`
         times = (_epoch(submitted), _epoch(started), _epoch(ended))
-        yield Job(cells[0].strip(), state, reason, _exit_code(code), *times, partition, nodes, comment, cells[10])
+        job_id = re.split("[_+]", cells[0].strip())[0]
+        texts = (cells[10], cells[11], cells[0].strip().removeprefix(job_id))
+        yield Job(job_id, state, reason, _exit_code(code), *times, partition, nodes, comment, *texts)
 
 
 def state_in_log(text: str, job_id: str) -> str | None:
@@ -75,6 +83,12 @@ def state_in_log(text: str, job_id: str) -> str | None:
     if ends := re.findall(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", text):
         return causes.get(ends[-1], "CANCELLED")
     return "OUT_OF_MEMORY" if re.search(rf"Detected \d+ oom[-_]kill event.*\b{job_id}\.batch", text) else None
+
+
+def mentions_out_of_memory(text: str, job_id: str) -> bool:
+    """In any step. The number in the line is an array task's own, so a task's log needs no id."""
+    number = job_id if job_id.isdecimal() else "[0-9]+"
+    return re.search(rf"Detected \d+ oom[-_]kill event.*\b{number}\.", text) is not None
 
 
 def comparable_path(path: str) -> str:

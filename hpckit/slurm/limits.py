@@ -7,7 +7,7 @@ from hpckit.slurm.commands import call
 from hpckit.slurm.records import Record, number, read_tres, seconds
 
 # sacctmgr's columns. PU is for each user, PA for each account, and Grp for everyone under it together.
-_TRES_COLUMNS = ("MaxTRES", "MaxTRESPerNode", "MaxTRESMins", "MaxTRESPU", "MaxTRESPA", "MinTRES")
+_TRES_COLUMNS: tuple[str, ...] = ("MaxTRES", "MaxTRESPerNode", "MaxTRESMins", "MaxTRESPU", "MaxTRESPA", "MinTRES")
 _TRES_COLUMNS += ("GrpTRES", "GrpTRESMins", "GrpTRESRunMins")
 _JOB_COLUMNS = ("MaxJobs", "MaxJobsPU", "MaxJobsPA", "GrpJobs", "MaxSubmit", "MaxSubmitPU", "MaxSubmitPA", "GrpSubmit")
 _TIME_COLUMNS = ("MaxWall", "GrpWall")
@@ -51,7 +51,9 @@ def limits_in_force(qoses: Sequence[Record], own: Record | None, account: Record
             first.setdefault((limit.column, limit.resource), limit)
     # The user's row has inherited the account's limits on single jobs, but not those on the group.
     from_qos = {key for key, limit in first.items() if limit.owner.startswith("QOS")}
-    shared = [limit for row, owner in _owned(account) for limit in _limits(row, owner) if limit.column.startswith("Grp")]
+    shared = [
+        limit for row, owner in _owned(account) for limit in _limits(row, owner) if limit.column.startswith("Grp")
+    ]
     return [*first.values(), *(limit for limit in shared if (limit.column, limit.resource) not in from_qos)]
 
 

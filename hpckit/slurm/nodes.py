@@ -87,7 +87,9 @@ def _gpus_used(fields: Mapping[str, str], cpus_used: int) -> Mapping[str, int | 
         return dict.fromkeys(gpus, 0)
     # TRES has GPUs only where the site tracks them, and never shows those that shards have taken.
     tracked, allocated = read_tres(fields.get("CfgTRES")), read_tres(fields.get("AllocTRES"))
-    if "gres/gpu" not in tracked or (re.search("shard|mps", gres) and allocated.get("gres/gpu", 0) < sum(gpus.values())):
+    if "gres/gpu" not in tracked or (
+        re.search("shard|mps", gres) and allocated.get("gres/gpu", 0) < sum(gpus.values())
+    ):
         return used
     total = allocated.get("gres/gpu", 0)
     if len(gpus) == 1 or total == 0:

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from hpckit.slurm.records import Record, names, number, seconds
-
-SHOW_PARTITIONS = ("scontrol", "--all", "--oneliner", "show", "partition")
-SHOW_RESERVATIONS = ("scontrol", "--oneliner", "show", "reservation")
+from hpckit.slurm.commands import call
+from hpckit.slurm.records import Record, names, number, read_records, seconds
 
 
 class Partition(NamedTuple):
@@ -65,3 +63,12 @@ def read_reservation(record: Record) -> Reservation:
         hosts=record.get("Nodes", ""),
         is_maintenance="MAINT" in names(record.get("Flags")),
     )
+
+
+def fetch_partitions() -> list[Record]:
+    return list(read_records(call("scontrol", "--all", "--oneliner", "show", "partition"), "PartitionName"))
+
+
+def list_reservations() -> list[Reservation]:
+    output = call("scontrol", "--oneliner", "show", "reservation")
+    return [read_reservation(record) for record in read_records(output, "ReservationName")]

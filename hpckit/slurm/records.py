@@ -36,7 +36,9 @@ def names(text: str | None) -> tuple[str, ...]:
 def seconds(text: str | None) -> int | None:
     """A length of time as Slurm prints it. None for no limit, and for what cannot be read."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text or "")
-    return sum(int(n or 0) * size for n, size in zip(match.groups(), (86400, 3600, 60, 1), strict=True)) if match else None
+    return (
+        sum(int(n or 0) * size for n, size in zip(match.groups(), (86400, 3600, 60, 1), strict=True)) if match else None
+    )
 
 
 def megabytes(text: str | None) -> int | None:

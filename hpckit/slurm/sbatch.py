@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -14,6 +15,7 @@ from hpckit.slurm.commands import SlurmError
 
 TIMEOUT = 180  # seconds; sbatch retries a busy controller for about 120
 _PATIENCE_AFTER_CTRL_C = 3
+_FUNCTION = "BASH_FUNC_sbatch%%"
 
 # Some sites' wrappers drop --parsable, so the sentence counts too.
 _JOB_LINE = re.compile(r"([0-9]+)(?:;(\S+))?|Submitted batch job ([0-9]+)(?: on cluster (\S+))?")
@@ -30,11 +32,56 @@ class Reply(NamedTuple):
     unreachable: bool
 
 
-def sbatch(arguments: Sequence[str], environment: Mapping[str, str], interrupted: threading.Event) -> Reply:
+class Trial(NamedTuple):
+    """What sbatch would do. It says nothing of a partition's time limit, nor of most QOS limits."""
+
+    accepted: bool = False
+    refusal: str | None = None  # neither is set if Slurm gave no clear answer
+    site_says: str = ""  # the lines of a refusal that are the site's, not Slurm's
+    partition: str | None = None
+    start: int | None = None
+
+
+def sbatch_command(configured: Sequence[str]) -> list[str]:
+    if configured:
+        return [os.path.expanduser(configured[0]), *configured[1:]]
+    # Some sites wrap sbatch in an exported shell function, and the program alone behaves differently.
+    return ["bash", "-c", 'sbatch "$@"', "sbatch"] if _FUNCTION in os.environ else ["sbatch"]
+
+
+def drops_variables(configured: Sequence[str]) -> bool:
+    """Whether a wrapper of sbatch can be seen to pass --export=NONE."""
+    text = " ".join([*configured, os.environ.get(_FUNCTION, "")])
+    with suppress(OSError), open(shutil.which(sbatch_command(configured)[0]) or "", "rb") as file:
+        if file.read(2) == b"#!":
+            text += file.read(100_000).decode(errors="replace")
+    return re.search(r"""export[= ]+["']?(NONE|NIL)""", text, re.IGNORECASE) is not None
+
+
+def read_trial(reply: Reply) -> Trial:
+    # From 25.05, a stray word follows the time.
+    if match := re.search(r"Job \d+ to start at (\d+)?.*?(?: in partition (\S+))?$", reply.messages, re.MULTILINE):
+        return Trial(True, partition=match[2], start=int(match[1]) if match[1] and len(match[1]) > 8 else None)
+    if re.search(r"Required node not available|Nodes required for job are|temporarily", reply.messages):
+        return Trial(True)  # a real submit would be queued
+    if not reply.refused or reply.unreachable:
+        return Trial()
+    own = (
+        r"allocation failure|invalid partition specified|error: ([A-Za-z]+|Memory specification can not be satisfied)$"
+    )
+    site_says = "\n".join(line for line in reply.messages.splitlines() if not re.search(own, line))
+    return Trial(refusal=reply.messages, site_says=site_says)
+
+
+def sbatch(
+    command: Sequence[str], environment: Mapping[str, str], folder: str | None, interrupted: threading.Event
+) -> Reply:
+    """`command` is all of it: `sbatch_command`, the options and the script."""
     try:
         # In a session of its own, Ctrl-C cannot kill it between queueing the job and printing the id.
         process = subprocess.Popen(
-            ["sbatch", "--parsable", *arguments],
+            command,
+            cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -42,7 +89,7 @@ def sbatch(arguments: Sequence[str], environment: Mapping[str, str], interrupted
             start_new_session=True,
         )
     except OSError as error:
-        raise SlurmError(f"sbatch cannot be run: {error.strerror}.") from None
+        raise SlurmError(f"{error.filename or command[0]} cannot be used: {error.strerror}.") from None
     deadline = time.monotonic() + TIMEOUT
     while True:
         try:

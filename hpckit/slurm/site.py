@@ -56,6 +56,14 @@ def cluster_name() -> str | None:
     return name
 
 
+def makes_log_folders() -> bool:
+    """Slurm does from 23.02. An unknown version gets the benefit of the doubt."""
+    with suppress(SlurmError):
+        if version := re.search(r"([0-9]+)\.[0-9]+", call("scontrol", "--version")):
+            return int(version[1]) >= 23
+    return True
+
+
 def _config_file() -> Path | None:
     named = os.environ.get("SLURM_CONF")
     return next((Path(file) for file in ([named] if named else _USUAL_FILES) if os.path.isfile(file)), None)

@@ -1,6 +1,7 @@
 """The configuration files: the machine's, the user's and the project's."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,23 +9,26 @@ from hpckit.spec import values
 from hpckit.spec.experiment import is_rooted, resolve_path
 from hpckit.spec.problems import BadValue, Problems, shown
 from hpckit.spec.settings import KEYS, mapping, unknown_key
+from hpckit.spec.site import Site, read_site
 from hpckit.spec.yamltree import Node, read_yaml
 
 SYSTEM_FILE = Path("/etc/hpckit/config.yaml")
 PROJECT_FILE_NAME = "hpckit.yaml"
 DEFAULT_STORAGE = "~/.local/share/hpckit"
-_NOT_YET = ("site", "clusters", "partitions")
+_NOT_YET = ("clusters", "partitions")
 
 
 class Defaults(NamedTuple):
-    """A file's `defaults`, still unread: their paths depend on the experiment's folder."""
+    """A file's `defaults` and `site`, still unread: what they mean depends on the experiment's project."""
 
     file: Path
     entries: dict[str, Node]
+    site: dict[str, Node]
 
 
 class Config(NamedTuple):
     storage: Path
+    storage_is_set: bool
     defaults: tuple[Defaults, ...]
 
 
@@ -36,7 +40,7 @@ def load_config(problems: Problems) -> Config:
     """The machine's and the user's settings."""
     storage, defaults = Node(DEFAULT_STORAGE, "storage"), []
     for file in (SYSTEM_FILE, user_file()):
-        entries = _read(file, ("storage", "defaults"), problems)
+        entries = _read(file, ("storage", "defaults", "site"), problems)
         defaults.append(_defaults(file, entries, problems))
         if "storage" in entries and not entries["storage"].is_null:
             storage = entries["storage"]
@@ -46,12 +50,19 @@ def load_config(problems: Problems) -> Config:
     with problems.at(storage.where):
         # The shell has expanded a variable's value already, so a `$` that is left in it is text.
         folder = _checked(Path(values.line(storage)).expanduser()) if override else storage_path(values.line(storage))
-    return Config(folder, tuple(defaults))
+    return Config(folder, storage.where != "storage", tuple(defaults))
 
 
 def project_defaults(project: Path, problems: Problems) -> Defaults:
     file = project / PROJECT_FILE_NAME
-    return _defaults(file, _read(file, ("defaults",), problems), problems)
+    return _defaults(file, _read(file, ("defaults", "site"), problems), problems)
+
+
+def site_settings(personal: Sequence[Defaults], project: Path, problems: Problems) -> Site:
+    site = Site()
+    for layer in personal:
+        site = read_site(site, layer.site, True, problems)
+    return read_site(site, project_defaults(project, problems).site, False, problems)
 
 
 def storage_path(text: str) -> Path:
@@ -89,7 +100,9 @@ def _read(file: Path, allowed: tuple[str, ...], problems: Problems) -> dict[str,
 
 
 def _defaults(file: Path, entries: dict[str, Node], problems: Problems) -> Defaults:
-    if "defaults" in entries:
-        with problems.at(entries["defaults"].where):
-            return Defaults(file, mapping(entries["defaults"], "account: my-lab"))
-    return Defaults(file, {})
+    sections: dict[str, dict[str, Node]] = {"defaults": {}, "site": {}}
+    for key, example in (("defaults", "account: my-lab"), ("site", "omit: [mem]")):
+        if key in entries:
+            with problems.at(entries[key].where):
+                sections[key] = mapping(entries[key], example)
+    return Defaults(file, *sections.values())

@@ -40,7 +40,8 @@ def load_file(
     if not any("run" in layer for layer in layers):
         problems.add(f"{for_display(file)}:1", "`run` is missing. Add the command, as in `run: python train.py`.")
     stem = source.folder.name if file.stem == "exp" else file.stem
-    return _combine([{"name": Setting(values.name_from(stem), "")}, *layers], overrides, problems), source
+    named = {"name": Setting(values.name_from(stem), ""), "file": Setting(None, for_display(file))}
+    return _combine([named, *layers], overrides, problems), source
 
 
 def load_command(
@@ -82,9 +83,10 @@ def _experiment_file(path: Path) -> Path:
         guess = did_you_mean(str(path), neighbours)
         fix = f"Did you mean {guess}?" if guess else "`hpckit init` writes one; a command goes after `--`."
         raise InputError(f"{path}: no such file. {fix}")
-    if path.suffix in (".py", ".sh", ".sbatch", ".slurm"):
-        program = "python" if path.suffix == ".py" else "bash"
-        raise InputError(f"{path}: expected an experiment file in YAML. To run it: hpckit submit -- {program} {path}")
+    if path.suffix == ".py":
+        raise InputError(f"{path}: expected an experiment file in YAML. To run it: hpckit submit -- python {path}")
+    if path.suffix in (".sh", ".sbatch", ".slurm"):
+        raise InputError(f"{path}: expected an experiment file in YAML. A script is submitted as it is.")
     return path.parent.resolve() / path.name
 
 

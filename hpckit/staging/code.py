@@ -62,20 +62,18 @@ def freeze(
     )
 
 
-def reuse(run: Run, store: Store, warn: Warn) -> Code:
-    """An earlier run's code, if it is still exactly what that run had."""
-    code = run.record["code"]
+def verify(run: Run, code: Code, store: Store, warn: Warn) -> None:
+    """Refuse an earlier run's code unless it is still exactly what that run had."""
     if not is_intact(folder := store.code(code["snapshot"])):
         raise InputError(f"The frozen code of {run.id}, {folder}, was changed or removed. Submit from the project.")
     with suppress(OSError):
         os.utime(folder)  # a job takes any file that is newer than the folder for an edit, and these are not
-    for path in _changed_large_files(run):
+    for path in _changed_large_files(run, code):
         warn(f"{path} was linked, not frozen, and it has changed since {run.id} was submitted.")
-    return code
 
 
-def _changed_large_files(run: Run) -> Iterator[str]:
-    for path, then in run.record["code"]["large"].items():
+def _changed_large_files(run: Run, code: Code) -> Iterator[str]:
+    for path, then in code["large"].items():
         file = run.source.project / path
         if not file.exists() or [file.stat().st_size, file.stat().st_mtime_ns] != then:
             yield path

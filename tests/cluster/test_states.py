@@ -31,10 +31,12 @@ def until_accounted(site, job_id, state):
 
 
 def test_one_query_covers_all_runs_and_finished_ones_cost_none(slurm):
+    slurm.hpckit("submit", "--hold", "--", "true")
     calls = slurm.count_calls()
-    for _ in range(3):
-        slurm.hpckit("submit", "--hold", "--", "true")
-    assert calls() == ["sbatch"] * 3
+    slurm.hpckit("submit", "--hold", "--", "true")
+    assert calls() == ["scontrol", "sbatch"]
+    slurm.submit("--hold", "--", "true")
+    assert calls() == ["scontrol", "sbatch", "squeue"]
     slurm.hpckit("ps")
     assert calls() == ["squeue"]
     slurm.hpckit("cancel", "project-1", "project-2", "project-3")
@@ -61,6 +63,14 @@ def test_out_of_memory(slurm):
         pytest.skip("the test cluster enforces memory only with cgroup v1")
     run = slurm.submit("--wait", "--mem", "50M", "--", "python3", "-c", "b'x' * 10**9", code=1)
     assert (run["state"], run["exit_code"]) == ("OUT_OF_MEMORY", 137)
+    assert slurm.json("why")["advice"] == "hpckit rerun project-1 --mem 100M"
+
+    slurm.write({"job.sh": "#!/bin/bash\n#SBATCH --mem=50M\nsrun python3 -c 'b\"x\" * 10**9' 2>/dev/null"})
+    job = slurm.call("sbatch", "--parsable", "--wait", "job.sh", code=1).stdout.strip()
+    until(lambda: "OUT_OF_MEMORY" in slurm.sh(f"sacct -nP -o state -j {job}.0"))
+    found = slurm.json("why", job)
+    assert (found["state"], found["cause"]) == ("FAILED", "out_of_memory")
+    assert found["advice"] == f"sbatch --mem=100M {slurm.project}/job.sh"
 
 
 def test_accounting_answers_once_the_controller_has_forgotten(slurm):
@@ -74,7 +84,7 @@ def test_accounting_answers_once_the_controller_has_forgotten(slurm):
     assert (found["state"], found["exit_code"], found["partition"]) == ("FAILED", 200, "cpu")
 
 
-@pytest.mark.parametrize("mini", [2], indirect=True)
+@pytest.mark.parametrize("mini", [{"min_job_age": 2}], indirect=True)
 def test_with_no_accounting_after_min_job_age(mini):
     submit_quietly(mini, "completes", "--", "true")
     submit_quietly(mini, "fails", "--", "exit 3")
@@ -95,6 +105,7 @@ def test_the_real_time_limit_with_and_without_slurms_word(mini):
     runs = [submit_quietly(mini, name, "--time", "1m", "--", "sleep", "600") for name in ("asked", "forgotten")]
     until(lambda: all(mini.job_field(run, "State") == "TIMEOUT" for run in runs))
     assert mini.json("show", "asked")["state"] == "TIMEOUT"
+    assert mini.json("why", "asked")["advice"] == "hpckit rerun asked-1 --time 2m"
     mini.cluster.forget()
     assert ends(mini) == {"asked": ("TIMEOUT", None), "forgotten": ("TIMEOUT", None)}
 

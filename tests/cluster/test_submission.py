@@ -52,14 +52,16 @@ def test_local_can_be_chosen_on_a_login_node(slurm):
 
 
 def test_slurms_refusal_is_shown_and_leaves_nothing(slurm):
-    slurm.write({"good.yaml": "run: x", "bad.yaml": "run: x\npartition: nowhere"})
+    slurm.write({"good.yaml": "run: x", "bad.yaml": "run: x\nsbatch: {reservation: nowhere}"})
     for files in (["bad.yaml"], ["good.yaml", "bad.yaml"]):
-        assert "invalid partition specified: nowhere" in slurm.refused("submit", *files)
+        assert "Requested reservation is invalid" in slurm.refused("submit", *files)
     assert slurm.slurm_jobs() == slurm.json("ps", "-a") == []
 
 
 def test_a_refusal_of_which_slurm_keeps_a_record_is_still_a_refusal(slurm):
-    assert "Requested node configuration is not available" in slurm.refused("submit", "--gpu", "1", "--", "true")
+    assert "Requested node configuration is not available" in slurm.refused(
+        "submit", "--no-check", "--gpu", "1", "--", "true"
+    )
     assert slurm.json("ps", "-a") == []
 
 

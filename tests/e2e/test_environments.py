@@ -24,6 +24,7 @@ def test_modules_load_in_a_shell_that_has_no_module_command(slurm):
     assert both_ways(slurm) == ["/opt/cuda-12.4\n"] * 2
     slurm.write({"exp.yaml": "modules: [cuda/13]\nrun: echo ran"})
     assert "ran" not in slurm.hpckit("submit", "--follow", code=1).stdout.split()
+    assert slurm.json("why")["advice"] == "module spider cuda"
 
 
 def test_a_venv(slurm):
@@ -58,5 +59,7 @@ def test_an_existing_conda_env(slurm, conda_tools, tool, named):
     slurm.write({"envs/ml/etc/conda/activate.d/a.sh": 'export HOOK="ran$NEVER_SET"'}, slurm.home)
     slurm.write({"exp.yaml": f"conda: {named}\nrun: echo $HOOK ${{PATH%%:*}}"})
     assert both_ways(slurm) == [f"ran {slurm.home}/envs/ml/bin\n"] * 2
-    slurm.write({"exp.yaml": "conda: missing\nrun: echo ran"})
-    assert "ran" not in slurm.hpckit("submit", "--follow", code=1).stdout.split()
+    slurm.write({"exp.yaml": "conda: mll\nrun: echo ran"})
+    assert "no conda env called mll. Did you mean ml?" in slurm.refused("submit")
+    assert "ran" not in slurm.hpckit("submit", "--follow", "--no-check", code=1).stdout.split()
+    assert slurm.json("why")["cause"] == "environment_not_found"

@@ -221,7 +221,8 @@ def test_an_experiment_in_an_ignored_folder(local):
 
 
 def test_a_small_home_is_frozen_without_its_keys_or_storage(local):
-    local.env["HPCKIT_STORAGE"] = str(local.home / "storage")
+    local.storage = local.home / "storage"
+    local.env["HPCKIT_STORAGE"] = str(local.storage)
     local.write({".ssh/id_ed25519": "key", "a.py": ""}, local.home)
     frozen(local, "--", "true", cwd=local.home)
     assert paths_in(frozen(local, "--", "true", cwd=local.home)[0]) == {"a.py"}

@@ -66,6 +66,7 @@ def test_shellcheck_passes(local, command, environment):
     need(shutil.which("shellcheck"), "shellcheck")
     local.write({"sub/exp.yaml": f"{EVERYTHING}    {environment}", ".venv/bin/python": "", ".git/HEAD": ""})
     local.write({"a b/out.pt": bytes(11 * 1024**2)})
+    local.write({"sub/train.py": ""})
     local.write({"envs/ml/conda-meta/history": ""}, local.home)
     script = local.hpckit(*command, "sub/exp.yaml", env={"HF_TOKEN": "1", "OTHER": "2"}).stdout
     local.write({"job.sbatch": script.encode()})

@@ -1,21 +1,44 @@
-"""A second real Slurm, for one test to break: no accounting, a short memory, and one node on loopback."""
+"""A second real Slurm, for one test to break: one node on loopback, and no accounting unless asked."""
 
 import os
 import signal
 import socket
+import stat
 import subprocess
 
-from support.site import CLUSTER, until
+from support.site import CLUSTER, SLURM_CONF, until
+
+ACCOUNTING = f"""
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=10.77.0.1
+AccountingStoragePass={CLUSTER}/run/munge.sock
+AccountingStorageTRES=gres/gpu
+AccountingStorageEnforce=associations,limits,qos
+"""
+FILTER = """
+function slurm_job_submit(job, partitions, user) BODY return slurm.SUCCESS end
+function slurm_job_modify(job, record, partitions, user) return slurm.SUCCESS end
+"""
 
 
 class MiniCluster:
-    def __init__(self, folder, min_job_age):
+    def __init__(self, folder, min_job_age=300, accounting=False, job_filter=None):
         folder.mkdir()
         self.folder, self.conf = folder, folder / "slurm.conf"
         # Two ports, below the range that the kernel hands out, for each test worker.
         port = 16800 + 2 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-        self.conf.write_text(f"""
-ClusterName=mini
+        # QOSes and accounts are shared through the test cluster's database, so tests put this name in theirs.
+        self.name = f"mini{os.urandom(4).hex()}" if accounting else "mini"
+        self.accounting = accounting
+        for index in range(4):
+            os.mknod(folder / f"gpu{index}", 0o666 | stat.S_IFCHR, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"NodeName=mini Name=gpu Type=t4 File={folder}/gpu[0-3]\n")
+        extra = ACCOUNTING if accounting else ""
+        if job_filter:
+            (folder / "job_submit.lua").write_text(FILTER.replace("BODY", job_filter))
+            extra += "JobSubmitPlugins=lua\n"
+        self.conf.write_text(f"""{extra}
+ClusterName={self.name}
 SlurmctldHost={socket.gethostname().split(".")[0]}(127.0.0.1)
 SlurmctldPort={port}
 SlurmdPort={port + 1}
@@ -38,19 +61,38 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 MessageTimeout=4
 MinJobAge={min_job_age}
-NodeName=mini NodeAddr=127.0.0.1 CPUs=8
-PartitionName=all Nodes=mini Default=YES
+GresTypes=gpu
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+NodeName=mini NodeAddr=127.0.0.1 CPUs=8 RealMemory=8000 Gres=gpu:t4:4
+PartitionName=all Nodes=mini Default=YES PriorityTier=10 PreemptMode=OFF
+PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60
 """)
         self.daemons = []
+
+    def admin(self, command, conf=None):
+        """Run a command as root. NAME in it stands for the cluster's name."""
+        environment = os.environ | {"SLURM_CONF": str(conf or self.conf)}
+        done = subprocess.run(
+            ["bash", "-ec", command.replace("NAME", self.name)], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def start(self):
         """With no memory of earlier jobs, so ids start again at 1."""
         environment = os.environ | {"SLURM_CONF": str(self.conf)}
         subprocess.run(["rm", "-rf", self.folder / "state", self.folder / "spool"], check=True)
+        if self.accounting:
+            self.admin(
+                "sacctmgr -i add cluster NAME; sacctmgr -i add qos NAME; sacctmgr -i add account lab cluster=NAME\n"
+                "sacctmgr -i add user researcher account=lab cluster=NAME qos=normal,NAME defaultqos=normal",
+                SLURM_CONF,
+            )
         for command in (["/usr/sbin/slurmctld", "-D", "-c"], ["/usr/sbin/slurmd", "-D", "-c", "-N", "mini"]):
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             self.daemons.append(subprocess.Popen(command, env=environment, cwd=self.folder, **quiet))
-        states = ["sinfo", "-h", "-o", "%t"]
+        states = ["sinfo", "-h", "-p", "all", "-o", "%t"]
         until(lambda: subprocess.run(states, env=environment, capture_output=True).stdout == b"idle\n", "the node")
 
     def stop(self):

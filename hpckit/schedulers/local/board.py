@@ -42,14 +42,13 @@ class Board:
         return job_id, alive
 
     def is_alive(self, job_id: str) -> bool:
-        try:
-            with open(self.file(job_id, "alive")) as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
+        return _is_locked(self.file(job_id, "alive"))
+
+    def is_taken(self, gpu: str) -> bool:
+        return _is_locked(self._gpu_lock(gpu))
+
+    def _gpu_lock(self, gpu: str) -> Path:
+        return self.folder / f"gpu-{short_hash(gpu)}.lock"
 
     def was_touched_lately(self, job_id: str) -> bool:
         """For a job on another machine, or in a container that has since restarted under a new name."""
@@ -71,7 +70,7 @@ class Board:
             return None
         taken: dict[str, int] = {}
         for gpu in pool:
-            lock = os.open(self.folder / f"gpu-{short_hash(gpu)}.lock", os.O_RDWR | os.O_CREAT)
+            lock = os.open(self._gpu_lock(gpu), os.O_RDWR | os.O_CREAT)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -94,3 +93,14 @@ class Board:
                 except FileNotFoundError:
                     continue
         return False
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

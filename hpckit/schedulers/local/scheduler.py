@@ -17,8 +17,10 @@ from hpckit.schedulers.base import Launch
 from hpckit.schedulers.environment import job_environment
 from hpckit.schedulers.local import gpus, processes
 from hpckit.schedulers.local.board import Board
+from hpckit.slurm.sbatch import Trial
 from hpckit.spec.experiment import LOCAL, Experiment
 from hpckit.spec.problems import Problems
+from hpckit.spec.site import Site
 from hpckit.spec.units import plural
 
 
@@ -33,12 +35,17 @@ class LocalScheduler:
         return gpus.gpu_pool()
 
     def check(self, experiment: Experiment, problems: Problems) -> Experiment:
+        if "array" in experiment.sbatch:
+            problems.add(experiment.where("sbatch.array"), "this machine cannot run a job array. Submit it to Slurm.")
         if (experiment.nodes or 1) > 1:
-            problems.add(experiment.where("nodes"), f"this machine is one node, not {experiment.nodes}. Use --nodes 1.")
+            problems.add(
+                experiment.where("nodes") or experiment.where("file"),
+                f"this machine is one node, not {experiment.nodes}. Use --nodes 1.",
+            )
         if experiment.gpu_count and experiment.gpu_count > len(self._pool):
             limited = "" if gpus.pool_setting() == "all" else " in CUDA_VISIBLE_DEVICES"
             problems.add(
-                experiment.where("gpus"),
+                experiment.where("gpus") or experiment.where("file"),
                 f"this machine has {plural(len(self._pool), 'GPU')}{limited}, so a job that asks for "
                 f"{experiment.gpu_count} would wait for ever. Use --gpu {len(self._pool)}.",
             )
@@ -46,8 +53,11 @@ class LocalScheduler:
             self.warn(f"On this machine the job takes any GPU, whether or not it is of type {experiment.gpus.type}.")
         return experiment
 
-    def rehearse(self, script: str) -> None:
-        """`check` has found all that there is to refuse."""
+    def rehearse(self, script: str, launch: Launch) -> Trial:
+        return Trial(accepted=True)  # `check` has found all that there is to refuse
+
+    def carries_secrets(self, experiment: Experiment, site: Site) -> bool:
+        return True
 
     def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
         board = self._board(run)

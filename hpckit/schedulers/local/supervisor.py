@@ -88,7 +88,7 @@ class Supervisor:
             # The job holds its GPUs' locks too, so they stay taken even if this process is killed.
             script = subprocess.Popen(
                 ["bash", self.run.script],
-                cwd=self.run.dir,
+                cwd=self.run.start_dir,
                 env=os.environ | self._variables(),
                 stdout=log,
                 stderr=log,
@@ -132,7 +132,7 @@ class Supervisor:
             "SLURM_NODEID": 0,
             "SLURM_PROCID": 0,
             "SLURM_LOCALID": 0,
-            "SLURM_SUBMIT_DIR": self.run.record["submitted_from"],
+            "SLURM_SUBMIT_DIR": self.run.batch["submit_dir"] if self.run.batch else self.run.record["submitted_from"],
             "SLURM_CPUS_ON_NODE": experiment.cpus or os.cpu_count(),
             "SLURM_CPUS_PER_TASK": experiment.cpus,
             "SLURM_MEM_PER_NODE": experiment.mem,

@@ -1,0 +1,112 @@
+"""Finding, in the end of a log, the error that killed a job."""
+
+import re
+from typing import NamedTuple
+
+_ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RANK = re.compile(r"(?: *([0-9]+): )?(?:\[(?:rank|default)([0-9]+)\]: ?)*")  # of `srun --label`, and of torch
+_ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\).*?rank\s*: ([0-9]+)", re.DOTALL)
+_NCCL = re.compile(r"Watchdog caught collective operation timeout|NCCL.*[Tt]ime(d )?out|[Tt]imeout.*NCCL")
+# What the launcher and the surviving ranks say once some other rank has died.
+_AFTERMATH = re.compile(
+    r"ChildFailedError|SignalException|CalledProcessError.*(torchrun|torch\.distributed|deepspeed|accelerate|python)"
+    r"|DistBackendError|DistNetworkError|NCCL (error|communicator)|gloo.*(Connection (closed|reset)|Timed out)"
+)
+# Each may capture the thing that is missing.
+_SIGNATURES = (
+    ("cuda_out_of_memory", r"(?:CUDA|HIP)(?: error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED"),
+    ("out_of_memory", r"^(?:[\w.]*MemoryError)\b|DefaultCPUAllocator: can't allocate|Cannot allocate memory"),
+    ("disk_full", r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"),
+    (
+        "offline",
+        r"name resolution|Name or service not known|Network is unreachable|No route to host|Could not resolve host"
+        r"|unable to resolve host|couldn't connect to '?https?:"
+        r"|OfflineModeIsEnabled|ConnectTimeout|urlopen error timed out",
+    ),
+    ("module_not_found", r"No module named '?([\w.]+)"),
+    ("environment_module_not_found", r'module\(s\) are unknown: "([^"]+)|locate a modulefile for \'([^\']+)'),
+    (
+        "environment_not_found",
+        r"Could not find conda environment: (\S+)|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba",
+    ),
+    (
+        "command_not_found",
+        r"([^\s:]+): command not found|execve\(\): ([^\s:]+): No such file|: [0-9]+: ([^\s:]+): not found",
+    ),
+    (
+        "file_not_found",
+        r"can't open file '(.+)'|No such file or directory: '(.+)'|'?([^\s:']+)'?: No such file or directory",
+    ),
+)
+_LAST_LINES = 10
+_LONGEST_LINE = 500
+
+
+class Failure(NamedTuple):
+    cause: str | None
+    missing: str | None  # the command, module or file
+    rank: str | None
+    lines: list[str]  # the traceback, or else the last lines
+    error: str | None  # the traceback's last line
+
+
+class _Traceback(NamedTuple):
+    position: int
+    rank: str | None
+    lines: list[str]
+    errors: list[str]  # one for each exception in the chain
+
+
+def find_failure(log: str, exit_code: int | None) -> Failure:
+    lines = [_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2][:2000])[:_LONGEST_LINE] for line in log.split("\n")]
+    # With these codes the shell found no program to run, so a traceback is from some earlier, handled error.
+    traceback = None if exit_code in (126, 127) else _of_first_rank(_tracebacks(lines), "\n".join(lines))
+    if traceback and not _AFTERMATH.search(traceback.errors[-1]):
+        return Failure(*_classify(traceback.errors), traceback.rank, traceback.lines, traceback.errors[-1])
+    if timeout := next((line for line in lines if _NCCL.search(line)), None):
+        return Failure("nccl_timeout", None, None, [timeout], None)
+    last = [line for line in lines if line.strip()][-_LAST_LINES:]
+    return Failure(*_classify(last), None, last, None)
+
+
+def _classify(lines: list[str]) -> tuple[str | None, str | None]:
+    for line in reversed(lines):
+        for cause, pattern in _SIGNATURES:
+            if match := re.search(pattern, line):
+                return cause, next(filter(None, match.groups()), None)
+    return None, None
+
+
+def _tracebacks(lines: list[str]) -> list[_Traceback]:
+    """Ranks write into one log at once, so each is followed by its prefix."""
+    found: list[_Traceback] = []
+    current: dict[str | None, _Traceback] = {}
+    expecting: dict[str | None, str] = {}  # `frames` until the error's line comes; `chain` if another belongs to it
+    for position, line in enumerate(lines):
+        prefix = _RANK.match(line)
+        rank, text = (prefix[2] or prefix[1], line[prefix.end() :]) if prefix else (None, line)
+        if text.endswith("Traceback (most recent call last):"):
+            if expecting.get(rank) != "chain":
+                current[rank] = _Traceback(position, rank, [], [])
+                found.append(current[rank])
+            current[rank].lines[:] = ["Traceback (most recent call last):"]
+            expecting[rank] = "frames"
+        elif expecting.get(rank) == "frames":
+            if text.startswith(" "):
+                current[rank].lines.append(text)
+            elif re.match(r"[A-Za-z_][\w.]*(:|$)", text):
+                current[rank].lines.append(text)
+                current[rank].errors.append(text)
+                del expecting[rank]
+        elif rank in current and text.startswith(("During handling of the above", "The above exception was")):
+            expecting[rank] = "chain"
+    return [traceback for traceback in found if traceback.errors]
+
+
+def _of_first_rank(tracebacks: list[_Traceback], log: str) -> _Traceback | None:
+    own = [traceback for traceback in tracebacks if not _AFTERMATH.search(traceback.errors[-1])] or tracebacks
+    last_by_rank = {traceback.rank: traceback for traceback in own}
+    named = _ROOT_CAUSE.search(log)
+    if named and named[1] in last_by_rank:
+        return last_by_rank[named[1]]
+    return min(last_by_rank.values(), key=lambda traceback: traceback.position, default=None)

@@ -1,0 +1,216 @@
+"""Whether a request can ever start in a partition. This is arithmetic on known facts: it calls nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from hpckit.advice import constraints
+from hpckit.advice.wording import Change, amount, describe_limit, listed
+from hpckit.slurm.cluster import Cluster, Shape
+from hpckit.slurm.limits import Limit
+from hpckit.slurm.partitions import Partition
+from hpckit.slurm.records import names
+from hpckit.slurm.request import Request
+from hpckit.spec.problems import did_you_mean
+
+_KEYS = {"cpu": "cpus", "mem": "mem", "node": "nodes", "time": "time", "gres/gpu": "gpus"}
+
+
+class Obstacle(NamedTuple):
+    key: str  # of the experiment, to blame
+    text: str
+    change: Change | None = None
+    # refused: Slurm refuses this itself, so if it takes the job, then some fact was hidden.
+    # limit: Slurm takes the job, and never starts it. policy: the same, but a site's filter may pick another QOS.
+    kind: Literal["refused", "limit", "policy"] = "refused"
+
+
+def obstacles(request: Request, partition: Partition, cluster: Cluster) -> list[Obstacle]:
+    found = [
+        *_hardware(request, partition, cluster.shapes_in(partition)),
+        *_partition_limits(request, partition, cluster),
+        *_permissions(request, partition, cluster),
+        *_policy(request, cluster.limits(request.account, request.qos, partition)),
+    ]
+    # One for each key, and of two limits the tighter, so that following the advice is enough.
+    by_key: dict[str, Obstacle] = {}
+    for obstacle in found:
+        if obstacle.key not in by_key or _bound(obstacle) < _bound(by_key[obstacle.key]):
+            by_key[obstacle.key] = obstacle
+    return list(by_key.values())
+
+
+def _bound(obstacle: Obstacle) -> float:
+    return obstacle.change.value if obstacle.change and isinstance(obstacle.change.value, int) else -1
+
+
+def fitting_shapes(request: Request, shapes: Sequence[Shape]) -> list[Shape]:
+    return [
+        shape
+        for shape in shapes
+        if constraints.satisfies(shape.features, request.constraint or "")
+        and all(_gpus(shape, kind) >= number for kind, number in request.gpus.items())
+        and shape.cpus >= request.cpus
+        and shape.mem >= request.mem
+    ]
+
+
+def _gpus(shape: Shape, kind: str) -> int:
+    return shape.gpus.get(kind, 0) if kind else sum(shape.gpus.values())
+
+
+def _hardware(request: Request, partition: Partition, shapes: list[Shape]) -> Iterator[Obstacle]:
+    """Each need narrows the nodes for the next, unless no node meets it."""
+    if not shapes:
+        return
+    place, everyone = f"partition {partition.name}", shapes
+
+    def largest() -> str:
+        return f"the largest {'' if shapes == everyone else 'fitting '}node of {place}"
+
+    if request.constraint:
+        if obstacle := _constraint(request.constraint, place, shapes):
+            yield obstacle
+        else:
+            shapes = [shape for shape in shapes if constraints.satisfies(shape.features, request.constraint)]
+    for kind, number in request.gpus.items():
+        resource, most = f"gres/gpu:{kind}", max(_gpus(shape, kind) for shape in shapes)
+        total = sum(_gpus(shape, kind) * shape.number for shape in shapes)
+        if not most:
+            yield _no_such_gpu(kind, number, place, shapes)
+        elif most < number:
+            text = f"{amount(resource, number)} on a node is more than the {most} of {largest()}."
+            yield Obstacle("gpus", text, Change("gpus", f"{kind}:{most}" if kind else most))
+        elif total < request.total_gpus.get(kind, 0) and request.nodes == 1:
+            yield Obstacle("gpus", f"{place} has {amount(resource, total)} in all, not {request.total_gpus[kind]}.")
+        else:
+            shapes = [shape for shape in shapes if _gpus(shape, kind) >= number]
+    for key, resource, need in (("cpus", "cpu", request.cpus), ("mem", "mem", request.mem)):
+        if (most := max(getattr(shape, key) for shape in shapes)) < need:
+            text = f"{amount(resource, need)} on a node is more than the {amount(resource, most)} of {largest()}."
+            yield Obstacle(key, text, Change(key, most))
+        else:
+            shapes = [shape for shape in shapes if getattr(shape, key) >= need]
+    count, cpus = sum(shape.number for shape in shapes), sum(shape.cpus * shape.number for shape in shapes)
+    if count < request.nodes:
+        text = f"{place} has {amount('node', count)}{'' if shapes == everyone else ' that fit'}, not {request.nodes}."
+        yield Obstacle("nodes", text, Change("nodes", count))
+    elif cpus < request.total_cpus and request.cpus <= max(shape.cpus for shape in shapes):
+        yield Obstacle("cpus", f"{place} has {amount('cpu', cpus)} in all, not {request.total_cpus:,}.")
+
+
+def _constraint(constraint: str, place: str, shapes: Sequence[Shape]) -> Obstacle | None:
+    known = sorted({feature for shape in shapes for feature in shape.features})
+    unknown = [feature for feature in constraints.features_in(constraint) if feature not in known]
+    if any(constraints.satisfies(shape.features, constraint) for shape in shapes) and not (
+        "*" in constraint and unknown
+    ):
+        return None
+    guess = did_you_mean(unknown[0], known) if unknown else None
+    hint = f"Did you mean {guess}?" if guess else f"Its features are: {listed(known) or 'none'}."
+    return Obstacle("constraint", f"no node of {place} meets the constraint {constraint}. {hint}")
+
+
+def _no_such_gpu(kind: str, number: int, place: str, shapes: Sequence[Shape]) -> Obstacle:
+    kinds = sorted({name for shape in shapes for name in shape.gpus})
+    if not kinds:
+        return Obstacle("gpus", f"{place} has no GPUs for this job.")
+    if not any(kinds):
+        return Obstacle("gpus", f"the GPUs of {place} have no type in Slurm.", Change("gpus", number))
+    guess = next((name for name in kinds if kind.lower() in name.lower()), None) or did_you_mean(kind, kinds)
+    text = f"{place} has no {kind} GPUs, only {listed(filter(None, kinds))}."
+    other = guess or kinds[-1]
+    return Obstacle(
+        "gpus", text, Change("gpus", f"{other}:{min(number, max(_gpus(shape, other) for shape in shapes))}")
+    )
+
+
+def _partition_limits(request: Request, partition: Partition, cluster: Cluster) -> Iterator[Obstacle]:
+    flags = names((cluster.qos(request.account, request.qos, partition) or {}).get("Flags"))
+    # A QOS can lift these limits, so with one that cannot be seen they are not certain.
+    hidden = cluster.config.get("AccountingStorageEnforce", "none") != "none" and request.qos and not cluster.qoses
+    for resource, need, most, lifted_by in (
+        ("time", request.time, partition.max_time, "PartitionTimeLimit"),
+        ("node", request.nodes, partition.max_nodes, "PartitionMaxNodes"),
+        ("cpu", request.cpus, partition.max_cpus, None),
+        ("mem", request.mem, partition.max_mem or None, None),
+    ):
+        if most is not None and _is_over(resource, need, most) and lifted_by not in flags:
+            scope = " on a node" if resource in ("cpu", "mem") else ""
+            limit = f"the limit of {amount(resource, most)}{scope} in partition {partition.name}"
+            text = f"{amount(resource, need or 0)} is over {limit}."
+            change = Change(_KEYS[resource], most)
+            yield Obstacle(change.key, text, change, "refused" if hidden and lifted_by else "limit")
+    if "nodes" in request.options and "-" not in str(request.options["nodes"]) and request.nodes < partition.min_nodes:
+        text = f"partition {partition.name} is for jobs of at least {partition.min_nodes} nodes."
+        if "PartitionMinNodes" not in flags:
+            yield Obstacle("nodes", text, Change("nodes", partition.min_nodes), "limit")
+
+
+def _is_over(resource: str, need: int | None, most: int) -> bool:
+    return need is not None and (need > most or (resource == "time" and need == 0))
+
+
+def _permissions(request: Request, partition: Partition, cluster: Cluster) -> Iterator[Obstacle]:
+    if partition.state in ("INACTIVE", "DRAIN"):
+        yield Obstacle("partition", f"partition {partition.name} is {partition.state}, and takes no new jobs.")
+    if not cluster.associations:
+        return
+    mine = [row["Account"] for row in cluster.associations if partition.allows("Accounts", row["Account"])]
+    other_account = Change("account", did_you_mean(request.account or "", mine) or mine[0]) if mine else None
+    association = cluster.association(request.account, partition)
+    if association is None:
+        known = listed(row["Account"] for row in cluster.associations)
+        text = f"you cannot use {f'account {request.account}' if request.account else 'your default account'} here."
+        if request.account and request.account.lower() not in (row["Account"] for row in cluster.associations):
+            yield Obstacle("account", f"you have no account {request.account}, only {known}.", other_account)
+        else:
+            yield Obstacle("account", text)
+        return
+    if not partition.allows("Accounts", association["Account"]):
+        yield Obstacle(
+            "account", f"partition {partition.name} is closed to account {association['Account']}.", other_account
+        )
+    allowed = names(association.get("QOS"))
+    usable = [name for name in allowed if partition.allows("Qos", name)]
+    other_qos = Change("qos", did_you_mean(request.qos or "", usable) or usable[0]) if usable else None
+    qos = cluster.qos(request.account, request.qos, partition)
+    if request.qos and request.qos.lower() not in allowed and (cluster.enforces("qos") or not qos):
+        text = f"account {association['Account']} has no QOS {request.qos}, only {listed(allowed)}."
+        yield Obstacle("qos", text, other_qos)
+    elif qos and not partition.allows("Qos", qos["Name"]):
+        yield Obstacle("qos", f"partition {partition.name} is closed to QOS {qos['Name']}.", other_qos, "policy")
+
+
+def _policy(request: Request, limits: Sequence[Limit]) -> Iterator[Obstacle]:
+    totals = request.totals() | {"jobs": 1}
+    for limit in limits:
+        resource, column = limit.resource, limit.column
+        key = _KEYS.get(resource.partition(":")[0], "account")
+        need = (request.per_node() if column == "MaxTRESPerNode" else totals).get(resource)
+        if column == "MaxWall":
+            need = request.time
+        if column == "MinTRES":
+            # Only GPUs are known exactly. Slurm may round CPUs and memory up.
+            if (
+                resource == "gres/gpu"
+                and (need or 0) < limit.amount
+                and not request.options.keys() & {"exclusive", "ntasks"}
+            ):
+                yield Obstacle(key, f"{describe_limit(limit)}.", Change(key, limit.amount), "policy")
+        elif column == "MaxTRESMins":
+            if need and request.time and need * request.time > limit.amount * 60:
+                change = Change("time", limit.amount // need * 60) if limit.amount >= need else None
+                yield Obstacle("time", f"{describe_limit(limit)}.", change, "policy")
+        elif not column.endswith("Mins") and _is_over(resource, need, limit.amount):
+            text = f"{describe_limit(limit)}, and this job asks for {amount(resource, need or 0)}."
+            yield Obstacle(key, text, _within(limit, key, request), "policy")
+
+
+def _within(limit: Limit, key: str, request: Request) -> Change | None:
+    """The experiment's keys are per node, and most limits are for the whole job."""
+    whole = key in ("time", "nodes") or limit.column == "MaxTRESPerNode"
+    most = limit.amount if whole else limit.amount // request.nodes
+    if not most or key == "account":
+        return None
+    kind = next(iter(request.gpus), "") if key == "gpus" else ""
+    return Change(key, f"{kind}:{most}" if kind else most)

@@ -1,0 +1,109 @@
+"""Whether the script and the environment that a job needs are there."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit.advice.wording import listed
+from hpckit.files import for_display
+from hpckit.spec.experiment import Experiment, is_path, resolve_path
+from hpckit.spec.problems import BadValue, did_you_mean
+from hpckit.spec.project import Source
+
+_INTERPRETER = re.compile(r"(.*/)?(python[0-9.]*|bash|sh|Rscript|julia|torchrun|deepspeed)")
+# Lines that cannot make a script or move to another folder.
+_HARMLESS = re.compile(r"\s*(#.*|(export|echo|module|ml|ulimit|set|unset|mkdir|nvidia-smi|hostname|date)\b[^>;&|`(]*)?")
+_CONDA_HOMES = [
+    f"{root}/{name}" for root in ("~", "/opt") for name in ("miniforge3", "miniconda3", "anaconda3", "conda")
+]
+
+
+def first_script(experiment: Experiment) -> tuple[str, bool] | None:
+    """The file that the command starts with, and whether it is run directly. None where that cannot be told."""
+    run = experiment.run
+    lines = (experiment.setup or "").split("\n") + (run.split("\n") if isinstance(run, str) else [shlex.join(run)])
+    first = next((line for line in lines if not _HARMLESS.fullmatch(line)), "")
+    try:
+        words = shlex.split(re.split(r"[;&|<>]", first.removesuffix("\\"))[0])
+    except ValueError:
+        return None
+    while words and (words[0] in ("srun", "exec", "time", "env") or re.match(r"\w+=", words[0])):
+        del words[0]
+    if words and _INTERPRETER.fullmatch(words[0]):
+        script = next((word for word in words[1:] if word not in ("-u", "-O", "-e", "-x")), "")
+        found = (script, False) if re.fullmatch(r"[^-].*\.(py|sh|R|jl)", script) else None
+    else:
+        found = (words[0], True) if words and words[0].startswith(("./", "../")) else None
+    return None if not found or re.search(r"[$*?{~`]", found[0]) or found[0].startswith("/") else found
+
+
+def check_script(experiment: Experiment, source: Source) -> None:
+    if not (found := first_script(experiment)):
+        return
+    name, run_directly = found
+    path = source.folder / name
+    if not os.path.exists(path):
+        if os.path.exists(source.project / name):
+            from_here = os.path.relpath(source.project / name, source.folder)
+            fix = f"Paths are relative to the experiment file, so write {from_here}."
+        else:
+            neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+            guess = did_you_mean(path.name, neighbours)
+            fix = f"Did you mean {guess}?" if guess else "Check its name."
+        raise BadValue(f"there is no {name} in {source.folder}. {fix}")
+    if run_directly and not os.access(path, os.X_OK):
+        raise BadValue(f"{name} is not executable. Run: chmod +x {shlex.quote(for_display(path))}")
+
+
+def environment_folder(experiment: Experiment, source: Source, has_modules: bool) -> Path | None:
+    """The venv or conda env that is named by a path. One with a variable that a module may set is not known."""
+    path = experiment.venv or experiment.conda
+    if not path or not (experiment.venv or is_path(path)) or (has_modules and "$" in path):
+        return None
+    return resolve_path(path, source.folder)
+
+
+def check_environment(experiment: Experiment, source: Source, has_modules: bool) -> None:
+    if folder := environment_folder(experiment, source, has_modules):
+        key, sign = ("venv", "bin/python") if experiment.venv else ("conda", "conda-meta")
+        if not os.path.lexists(folder / sign):
+            raise BadValue(f"there is no {key} environment at {for_display(folder)}. Make it first.")
+    if not experiment.conda or has_modules:  # a module may bring conda, and envs with it
+        return
+    if not (tool := find_conda()):
+        raise BadValue("no conda, mamba or micromamba was found. Add one to PATH, or load it with `modules`.")
+    name = experiment.conda
+    if is_path(name) or name == "base" or any(os.path.isdir(envs / name / "conda-meta") for envs in _env_folders(tool)):
+        return
+    known = _ask_for_envs(tool)  # slow, so only before a refusal
+    if known is not None and name not in known:
+        guess = did_you_mean(name, known)
+        fix = f"Did you mean {guess}?" if guess else f"Make it first. There are: {listed(known) or 'none'}."
+        raise BadValue(f"there is no conda env called {name}. {fix}")
+
+
+def find_conda() -> str | None:
+    """Where conda.sh.j2 looks, in the same order."""
+    places = [os.environ.get("CONDA_EXE"), os.environ.get("MAMBA_EXE"), "conda", "mamba", "micromamba"]
+    places += [*(f"{home}/bin/conda" for home in _CONDA_HOMES), "~/.local/bin/micromamba"]
+    return next(filter(None, (shutil.which(os.path.expanduser(place)) for place in places if place)), None)
+
+
+def _env_folders(tool: str) -> list[Path]:
+    roots = [Path(tool).resolve().parent.parent, Path.home() / ".conda", Path(os.environ.get("MAMBA_ROOT_PREFIX", "/"))]
+    named = os.environ.get("CONDA_ENVS_PATH", "").split(os.pathsep)
+    return [root / "envs" for root in roots] + [Path(folder) for folder in named if folder]
+
+
+def _ask_for_envs(tool: str) -> list[str] | None:
+    with suppress(OSError, subprocess.SubprocessError, ValueError, KeyError):
+        done = subprocess.run(
+            [tool, "env", "list", "--json"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+        return [os.path.basename(prefix) for prefix in json.loads(done.stdout)["envs"]]
+    return None

@@ -1,0 +1,31 @@
+"""Slips in the shell text of an experiment."""
+
+import os
+import re
+import subprocess
+
+from hpckit.errors import HpckitError
+from hpckit.runs.store import Warn
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.problems import Problems, did_you_mean
+
+
+def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
+    """A stray quote, or a variable that stays as text, would otherwise show only after the wait in the queue."""
+    for name, value in experiment.env.items():
+        if odd := re.search(r"^~/|\$\(|\$\{\w+[^\w}]", value):
+            warn(f"In {name}, `{odd[0]}` stays as text: `env` expands only $NAME. Use $HOME, or `setup`.")
+    for name in re.findall(r"\$\{(\w+)\}", "" if isinstance(experiment.run, str) else " ".join(experiment.run)):
+        if name not in experiment.vars:
+            guess = did_you_mean(name, experiment.vars)
+            fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
+            warn(f"${{{name}}} is not a var, so the program gets it as text. {fix}")
+    for key, text in (("setup", experiment.setup), ("run", experiment.run)):
+        if isinstance(text, str):
+            try:
+                done = subprocess.run(["bash", "-O", "extglob", "-n"], input=os.fsencode(text), capture_output=True)
+            except FileNotFoundError:
+                raise HpckitError("Jobs are bash scripts, and bash is not on PATH. Install it.") from None
+            if complaint := re.search(r"line (\d+): (?:warning: )?(.*)", done.stderr.decode(errors="replace")):
+                place = f"line {complaint[1]} of `{key}`" if "\n" in text else f"`{key}`"
+                problems.add(experiment.where(key), f"{place} is not valid bash: {complaint[2]}. Check its quoting.")

@@ -1,0 +1,75 @@
+"""Whether a folder is fit to hold runs: seen by compute nodes, and with room."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpckit.spec.units import describe_bytes
+
+_NODE_LOCAL = ("/tmp", "/dev/shm", "/run/user", "/local", "/localscratch")
+_SITE_VARIABLES = ("SCRATCH", "PSCRATCH", "WORK", "DATA", "PROJECT")
+_USUAL_PARENTS = ("/scratch", "/data", "/share", "/shared", "/work", "/lustre", "/gpfs", "/beegfs", "/nobackup")
+_GIGABYTE = 1024**3
+
+
+def node_local_root(path: Path) -> str | None:
+    """Such as `/tmp`, if the path lies where each node has a folder of its own."""
+    real = Path(os.path.realpath(path))
+    own = [os.environ[name] for name in ("SLURM_TMPDIR",) if os.environ.get(name)]
+    return next((root for root in (*_NODE_LOCAL, *own) if real.is_relative_to(root)), None)
+
+
+def free_bytes(path: Path) -> int:
+    usage = _usage(path)
+    return usage.f_bavail * usage.f_frsize
+
+
+def shortage(path: Path) -> str | None:
+    """By the filesystem's own figures, which show a quota on some systems only."""
+    usage, free = _usage(path), free_bytes(path)
+    if usage.f_blocks and (free < _GIGABYTE or (free < 50 * _GIGABYTE and usage.f_bavail < usage.f_blocks * 0.03)):
+        return f"{path} is nearly full: {describe_bytes(free)} is left."
+    if usage.f_files and usage.f_favail < 1000:
+        return f"{path} is nearly full: it has room for {usage.f_favail} more files."
+    return None
+
+
+def propose_storage() -> Path | None:
+    """A folder for hpckit on the site's big storage, if there is any that the user can write."""
+    return next((folder / "hpckit" for folder in _big_folders() if not node_local_root(folder)), None)
+
+
+def _big_folders() -> Iterator[Path]:
+    home = Path.home()
+    for name in _SITE_VARIABLES:
+        folder = Path(os.environ.get(name, ""))
+        if folder.is_absolute() and folder != home and _is_writable(folder):
+            # $PROJECT and the like belong to a whole group.
+            yield folder if folder.stat().st_uid == os.getuid() else folder / _user()
+    usual = [Path(parent, _user()) for parent in _USUAL_PARENTS]
+    yield from (folder for folder in usual if _is_writable(folder) and folder.stat().st_uid == os.getuid())
+    yield from (f for f in usual if not f.exists() and _is_writable(f.parent) and free_bytes(f) > 2 * free_bytes(home))
+
+
+def _user() -> str:
+    return os.environ.get("USER") or Path.home().name
+
+
+def _is_writable(folder: Path) -> bool:
+    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
+
+
+def _usage(path: Path) -> os.statvfs_result:
+    return os.statvfs(nearest_folder(path))
+
+
+def nearest_folder(path: Path) -> Path:
+    """The path, or while it does not exist, the folder that it would be made in."""
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+
+
+def storage_fix() -> str:
+    proposal = propose_storage()
+    unset = "Unset HPCKIT_STORAGE, and c" if os.environ.get("HPCKIT_STORAGE") else "C"
+    return f"{unset}hoose shared storage: hpckit init --storage {shlex.quote(str(proposal)) if proposal else 'DIR'}"

@@ -1,0 +1,105 @@
+"""Why a job waits. Slurm has about 200 reasons, in a dozen families."""
+
+import re
+import time
+from contextlib import suppress
+
+from hpckit.advice import check
+from hpckit.advice.explanation import Explanation, Subject
+from hpckit.advice.fit import Obstacle
+from hpckit.advice.reasons import family
+from hpckit.advice.wording import Change, describe_limit
+from hpckit.slurm.cluster import Cluster
+from hpckit.slurm.commands import SlurmError
+from hpckit.slurm.limits import Limit
+from hpckit.slurm.partitions import list_reservations
+from hpckit.slurm.request import Request, read_request
+
+_RESOURCES = {
+    "gres": "gres/gpu",
+    "cpu": "cpu",
+    "mem": "mem",
+    "billing": "billing",
+    "wall": "time",
+    "jobs?(limit|per)": "jobs",
+}
+_COLUMNS = (
+    ("RunMin", "GrpTRESRunMins"),
+    ("Grp.*Minutes", "GrpTRESMins"),
+    ("MinutesPerJob", "MaxTRESMins"),
+    ("Grp", "Grp(TRES|Jobs|Wall)"),
+    ("PerUser", "Max(TRES|Jobs)PU"),
+    ("PerAccount", "Max(TRES|Jobs)PA"),
+    ("PerNode", "MaxTRESPerNode"),
+    ("QOSMin", "MinTRES"),
+    ("", "Max(TRES|Jobs|Wall)"),
+)
+
+
+def explain_waiting(subject: Subject, cluster: Cluster | None) -> Explanation:
+    job = subject.job
+    cause, words = family(job.reason)
+    request = read_request(job.options or {})
+    # Slurm names one reason of several, and it may be a passing one while the job can never start.
+    if cluster and (found := _hopeless(request, cluster, cause)):
+        elsewhere = check.alternatives(request, cluster)
+        change = found.change or (Change("partition", elsewhere[0].name) if elsewhere else None)
+        retry = f"{subject.command('cancel')}; {subject.again(change)}" if change else "hpckit avail"
+        cause = cause if cause == "not_permitted" else "never_starts"
+        return Explanation(cause, f"{subject.label} will never start: {found.text}", retry)
+
+    message = f"{subject.label} {words}" + (f" ({job.reason})." if job.reason else ".")
+    if cause.startswith("dependency") and job.dependency:
+        message += f" It depends on {job.dependency}."
+    partition = next(iter(check.candidates(request, cluster)), None) if cluster and job.options else None
+    if cluster and partition and cause in ("usage_limit", "budget_spent", "never_starts"):
+        limit = _limit_behind(job.reason or "", cluster.limits(request.account, request.qos, partition))
+        message += f" The {describe_limit(limit)}." if limit else ""
+    advice = _advice(cause, subject, request)
+    if partition and cause in ("maintenance", "nodes_unavailable"):
+        with suppress(SlurmError):
+            if window := check.next_maintenance(list_reservations(), partition, job.time_limit):
+                message += f" {window.name} lasts from {check.clock(window.start)} to {check.clock(window.end)}."
+                cause = "maintenance" if window.is_maintenance else cause
+                shorter = check.time_before(window)
+                advice = (
+                    f"{subject.command('cancel')}; {subject.again(shorter)}" if shorter else subject.command("wait")
+                )
+    if job.expected_start and time.time() < job.expected_start < time.time() + 360 * 86400:  # a year means "unknown"
+        message += f" Slurm expects it to start by {check.clock(job.expected_start)}."
+    elif cause in ("priority", "resources") and job.options:
+        message += " Slurm has no estimate of its start yet."
+    return Explanation(cause, message, advice)
+
+
+def _hopeless(request: Request, cluster: Cluster, cause: str) -> Obstacle | None:
+    """The job is queued, so what Slurm would have refused counts only if Slurm's reason agrees."""
+    agrees = cause in ("never_starts", "not_permitted")
+    found = check.in_the_way(request, cluster) if request.partitions else []
+    return next((obstacle for obstacle in found if agrees or obstacle.kind != "refused"), None)
+
+
+def _limit_behind(reason: str, limits: list[Limit]) -> Limit | None:
+    resource = next((name for word, name in _RESOURCES.items() if re.search(word, reason, re.IGNORECASE)), "node")
+    if re.search("MaxNode", reason):
+        resource = "node"
+    column = next(pattern for word, pattern in _COLUMNS if re.search(word, reason))
+    fitting = (limit for limit in limits if limit.resource.startswith(resource) and re.fullmatch(column, limit.column))
+    return next(fitting, None)
+
+
+def _advice(cause: str, subject: Subject, request: Request) -> str:
+    gpus = sum(request.gpus.values())
+    asked = f" --gpu {gpus}" * bool(gpus) + (f" {Change('time', request.time).as_flag()}" if request.time else "")
+    return {
+        "held": subject.command("release"),
+        "held_by_admin": f"ask the administrators, with the output of: scontrol show job {subject.job.id}",
+        "unconfirmed": "hpckit ps",
+        "budget_spent": "ask for more, or use another account. To see the usage: sshare -l",
+        "usage_limit": "wait, or end one of your other jobs: squeue --me",
+        "not_permitted": "sacctmgr show user $USER withassoc format=account,partition,qos",
+        "nodes_unavailable": "sinfo --list-reasons",
+        **dict.fromkeys(("dependency_failed", "never_starts"), subject.command("cancel")),
+        **dict.fromkeys(("priority", "resources", "partition_down"), f"hpckit avail{asked}"),
+        **dict.fromkeys(("maintenance", "reservation"), "scontrol show reservation"),
+    }.get(cause, subject.command("wait"))

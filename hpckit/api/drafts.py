@@ -1,0 +1,115 @@
+"""What is to be submitted, before any check: an experiment, or an existing script."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from hpckit.api import Progress
+from hpckit.errors import InputError
+from hpckit.runs.run import Run
+from hpckit.script.directives import as_directives, options_for
+from hpckit.slurm.request import Options
+from hpckit.spec import load
+from hpckit.spec.config import Config, site_settings
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.load import Overrides
+from hpckit.spec.problems import Problems
+from hpckit.spec.project import Source, locate
+from hpckit.spec.site import Site
+
+if TYPE_CHECKING:
+    from hpckit.api.existing import Existing
+
+
+class Draft(NamedTuple):
+    experiment: Experiment
+    source: Source
+    site: Site
+    existing: "Existing | None" = None
+
+    @property
+    def submit_dir(self) -> str | None:
+        """Where sbatch is called. It matters only to an existing script, whose paths may be relative to it."""
+        return self.existing.batch["submit_dir"] if self.existing else None
+
+    def components(self) -> list[Options]:
+        """The sbatch options that Slurm will see. Only a heterogeneous job has more than one set."""
+        if not self.existing:
+            return [options_for(self.experiment, self.site)]
+        first, *others = self.existing.components
+        return [{**first, **self.command_line()}, *others]
+
+    def command_line(self) -> Options:
+        if not self.existing:
+            return {}
+        from_shell = self.experiment.account and "account" not in self.existing.components[0]
+        return {**self.existing.command_line, **({"account": str(self.experiment.account)} if from_shell else {})}
+
+    def stub(self) -> str:
+        """A script that asks for the same, and does nothing."""
+        if self.existing:
+            header = self.existing.header
+        else:
+            header = [f"#SBATCH {line}" for line in as_directives(self.components()[0])]
+        return "\n".join(["#!/bin/bash", *header, "true\n"])
+
+
+def load_drafts(
+    files: Sequence[Path],
+    command: Sequence[str],
+    overrides: Overrides,
+    config: Config,
+    problems: Problems,
+    progress: Progress,
+) -> list[Draft]:
+    """After files, `command` is the arguments of a script."""
+    if not files:
+        experiment, source = load.load_command(command, overrides, problems, config.defaults)
+        return [Draft(experiment, source, site_settings(config.defaults, source.project, problems))]
+    drafts = []
+    for file in files:
+        with problems.at():
+            drafts.append(_load(file, command, overrides, config, problems, progress))
+    return drafts
+
+
+def redraft(run: Run, overrides: Overrides, config: Config, problems: Problems, progress: Progress) -> Draft:
+    site = site_settings(config.defaults, run.source.project, problems)
+    if run.batch:
+        from hpckit.api.existing import load_script
+
+        _refuse_assignments(overrides)
+        batch = run.batch.copy()
+        batch["flags"] = {**batch["flags"], **overrides.keys}
+        experiment, existing = load_script(run.own_script, batch, site, problems, progress)
+        return Draft(experiment, run.source, site, existing)
+    if unknown := run.record["experiment"].keys() - run.experiment.to_json().keys():
+        raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
+    return Draft(load.apply(run.experiment, overrides, problems), run.source, site)
+
+
+def _load(
+    file: Path, arguments: Sequence[str], overrides: Overrides, config: Config, problems: Problems, progress: Progress
+) -> Draft:
+    if file.suffix not in (".yaml", ".yml"):
+        from hpckit.api.existing import is_batch_script, load_script, new_batch
+
+        if is_batch_script(file):
+            _refuse_assignments(overrides)
+            source = locate(Path.cwd(), file.resolve())
+            site = site_settings(config.defaults, source.project, problems)
+            experiment, existing = load_script(
+                file, new_batch(file, arguments, overrides.keys), site, problems, progress
+            )
+            return Draft(experiment, source, site, existing)
+    if arguments:
+        raise InputError(
+            f"{file}: only an sbatch script takes arguments after `--`. To change a var, use -s VAR=VALUE."
+        )
+    experiment, source = load.load_file(file, overrides, problems, config.defaults)
+    return Draft(experiment, source, site_settings(config.defaults, source.project, problems))
+
+
+def _refuse_assignments(overrides: Overrides) -> None:
+    if overrides.assignments:
+        raise InputError("-s: an sbatch script has no vars. Export the variable, or pass it after `--`.")

@@ -1,0 +1,121 @@
+"""Why a job waits or ended, whether or not hpckit submitted it."""
+
+import glob
+import os
+from contextlib import suppress
+
+from hpckit.advice.ended import explain_end
+from hpckit.advice.explanation import Explanation, Subject, details_of
+from hpckit.advice.waiting import explain_waiting
+from hpckit.api import Progress, tracking
+from hpckit.errors import HpckitError, InputError
+from hpckit.runs.lookup import NoSuchRun, find_run
+from hpckit.runs.run import Run
+from hpckit.runs.status import FINISHED_STATES, Status
+from hpckit.slurm import details
+from hpckit.slurm.cluster import Cluster, load_cluster
+from hpckit.slurm.commands import SlurmError
+from hpckit.slurm.details import Details
+from hpckit.slurm.jobs import comparable_path
+from hpckit.slurm.site import has_slurm
+from hpckit.spec.problems import Problems
+from hpckit.spec.secrets import find_secrets, searchable
+
+
+def explain(typed: str | None, progress: Progress) -> tuple[Subject, Explanation]:
+    store = tracking.open_store()
+    try:
+        run = find_run(store, typed)
+    except NoSuchRun:
+        if not (typed and details.JOB_ID.fullmatch(typed) and has_slurm()):
+            raise
+        subject = Subject(_any_job(typed))
+        return subject, _explain(subject, ask_slurm=True)
+    status = tracking.statuses(store, [run], progress)[run.id]
+    return Subject(details_of(run, status), run), explain_run(run, status)
+
+
+def explain_run(run: Run, status: Status, ask_slurm: bool = True) -> Explanation:
+    job = details_of(run, status)
+    ask_slurm = ask_slurm and run.record["scheduler"] == "slurm" and bool(run.job_id)
+    with suppress(SlurmError):
+        if ask_slurm and (known := _job_of(run, status)):
+            # The run knows best how it ended, and Slurm what it was given.
+            ours = {key: getattr(job, key) for key in ("state", "exit_code", "cancelled_by", "elapsed")}
+            ours["reason"] = job.reason if status.finished else None
+            ours["logs"] = None if known.id != job.id and known.logs else job.logs
+            job = known._replace(**{key: value for key, value in ours.items() if value is not None})
+    return _without_secrets(_explain(Subject(job, run), ask_slurm and not run.record["sent_to"]), run)
+
+
+def _explain(subject: Subject, ask_slurm: bool) -> Explanation:
+    job = subject.job
+    if job.state in FINISHED_STATES:
+        needs_limits = job.state not in ("COMPLETED", "CANCELLED")
+        return explain_end(subject, _cluster(fresh=False) if ask_slurm and needs_limits else None)
+    if job.state == "PENDING":
+        return explain_waiting(subject, _cluster(fresh=True) if ask_slurm else None)
+    where = f" on {job.nodes}" if job.nodes else ""
+    return Explanation("running", f"{subject.label} is {job.state.lower()}{where}.", subject.command("logs -f"))
+
+
+def _cluster(fresh: bool) -> Cluster | None:
+    with suppress(SlurmError):
+        return load_cluster(fresh)
+    return None
+
+
+def _job_of(run: Run, status: Status) -> Details | None:
+    """None also if the id has gone to some other job since."""
+    job = _look_up(str(run.job_id), run.record["sent_to"], status.finished)
+    return job if job and comparable_path(job.workdir or "") == comparable_path(str(run.start_dir)) else None
+
+
+def _any_job(job_id: str) -> Details:
+    job = _look_up(job_id, None, has_ended=False)
+    if not job:
+        raise InputError(f"There is no run {job_id}, and Slurm knows no such job. `hpckit ps -a` lists runs.")
+    return job if job.logs else job._replace(logs=_likely_logs(job))
+
+
+def _look_up(job_id: str, cluster: str | None, has_ended: bool) -> Details | None:
+    """Only the controller knows the log's path, and only accounting the steps and who cancelled."""
+    job = accounted = None
+    with suppress(*((SlurmError,) if has_ended else ())):
+        job = details.from_controller(job_id, cluster)
+    if not job or job.state in FINISHED_STATES:
+        with suppress(*((SlurmError,) if job else ())):
+            accounted = details.from_accounting(job_id, cluster)
+    if job and accounted:
+        return job._replace(cancelled_by=accounted.cancelled_by, step_out_of_memory=accounted.step_out_of_memory)
+    return job or accounted
+
+
+def _likely_logs(job: Details) -> list[str]:
+    """Files with the job's id in their name, where people keep logs."""
+    folder = glob.escape(job.workdir or "")
+    patterns = [
+        f"{folder}/{inner}{start}{glob.escape(job.id)}[._-]*"
+        for inner in ("", "*log*/", "slurm*/", "out*/")
+        for start in ("*[._-]", "")
+    ]
+    return (
+        sorted({path for pattern in patterns for path in glob.glob(pattern) if os.path.isfile(path)})[:4]
+        if folder
+        else []
+    )
+
+
+def _without_secrets(explanation: Explanation, run: Run) -> Explanation:
+    """A program may have put one into its error."""
+    secrets: dict[str, str] = {}
+    with suppress(HpckitError):
+        secrets = searchable(find_secrets(run.experiment, run.source, Problems(), required=False))
+
+    def hidden(text: str) -> str:
+        for name, value in secrets.items():
+            text = text.replace(value, f"${name}")
+        return text
+
+    cause, message, advice, excerpt = explanation
+    return Explanation(cause, hidden(message), hidden(advice), [hidden(line) for line in excerpt])

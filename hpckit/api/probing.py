@@ -1,0 +1,76 @@
+"""A short job that reports what a compute node really has."""
+
+import importlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from hpckit.advice.doctor import Finding, hub_address, read_probe
+from hpckit.advice.storage import storage_fix
+from hpckit.api import Progress, explaining, submitting, tracking
+from hpckit.api.drafts import load_drafts
+from hpckit.api.planning import Options, Planner
+from hpckit.errors import InputError
+from hpckit.runs.logs import last_text
+from hpckit.runs.run import Run
+from hpckit.runs.store import Store
+from hpckit.spec.config import load_config
+from hpckit.spec.load import Overrides
+from hpckit.spec.problems import Problems
+from hpckit.spec.project import Source
+
+_SECONDS = 180
+
+
+def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterator[Finding]:
+    """With a file, the job has that experiment's resources and environment."""
+    problems = Problems()
+    config = load_config(problems)
+    drafts = load_drafts([file] if file else [], [] if file else ["true"], overrides, config, problems, progress)
+    problems.raise_if_any()
+    (draft,), store, hub = drafts, Store(config.storage), hub_address()
+    if draft.existing:
+        raise InputError(f"{file}: `doctor --job` takes an experiment file, not a script. Use -p and --gpu instead.")
+    script = Path(importlib.import_module("hpckit.sbatch_templates").__path__[0], "probe.sh").read_text()
+    port = hub.port or (80 if hub.scheme == "http" else 443)
+    address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": hub.hostname or "", "PROBE_PORT": str(port)}
+    experiment = replace(draft.experiment, name="doctor", run=script, vars={**draft.experiment.vars, **address})
+    experiment = replace(experiment, nodes=None, time=experiment.time if "time" in overrides.keys else _SECONDS)
+    source = draft.source
+    if not file:  # nothing is to be frozen, wherever the user stands
+        store.create()
+        (empty := store.root / "index" / "empty").mkdir(exist_ok=True)
+        experiment, source = replace(experiment, inputs=(), venv=None, conda=None, setup=None), Source(empty, empty)
+    plans = Planner(store, Options(), problems, _WarningsOnly(progress)).plan(
+        [draft._replace(experiment=experiment, source=source)]
+    )
+
+    runs: list[Run] = []
+    try:
+        submitting.submit(plans, runs.append, is_newest=False)
+        (run,) = runs
+        progress.step("job", f"{run.job_id} is queued. Ctrl-C cancels it.")
+        for known in tracking.watch(store, runs, progress):
+            if (status := known[run.id]).state == "PENDING" and status.reason:
+                progress.step("queue", f"waiting ({status.reason})")
+    except KeyboardInterrupt:
+        tracking.cancel(store, runs, progress)
+        raise
+    log = last_text(run.log)
+    if "probe finished" in log:
+        yield from read_probe(log, experiment.gpu_count, source.project if file else None)
+        shutil.rmtree(run.dir, ignore_errors=True)
+    elif not run.log.exists() and status.state == "FAILED":
+        yield Finding("node storage", "fault", f"the node could not write to {store.root}", storage_fix())
+    else:
+        explanation = explaining.explain_run(run, status)
+        yield Finding("node", "fault", explanation.message, f"See its log: hpckit logs {run.id}")
+
+
+class _WarningsOnly:
+    def __init__(self, progress: Progress) -> None:
+        self.warn = progress.warn
+
+    def step(self, label: str, text: str) -> None:
+        """That the probe's code was frozen is of no interest."""

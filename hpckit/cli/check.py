@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hpckit.cli.options import json_option, override_options, overrides
+from hpckit.errors import InputError
+
+
+@click.command()
+@click.argument("files", metavar="[FILE]...", nargs=-1, type=click.Path(path_type=Path, readable=False))
+@override_options
+@json_option
+def check(files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
+    """Say whether a job could start, without submitting it.
+
+    Takes experiment files (exp.yaml if none is named) and sbatch scripts. `submit` makes these checks too.
+
+    \b
+    Examples:
+      hpckit check exp.yaml
+      hpckit check job.sbatch -p a800
+    """
+    from hpckit.api.planning import Options, plan_submit
+    from hpckit.cli import output
+
+    files, warnings = files or (Path("exp.yaml"),), output.Warnings()
+    try:
+        options = Options(dry_run=True, thorough=True)
+        plans = plan_submit(files, (), overrides(flags), options, warnings if as_json else output.Terminal())
+    except InputError as error:
+        if as_json:
+            output.print_json({"ok": False, "problems": str(error).splitlines(), "warnings": warnings.lines})
+        raise
+    if as_json:
+        output.print_json({"ok": True, "problems": [], "warnings": warnings.lines})
+        return
+    for file, plan in zip(files, plans, strict=True):
+        experiment = plan.draft.experiment
+        place = "this machine" if plan.scheduler.name == "local" else experiment.partition or "the default partition"
+        click.echo(f"{file} can run on {place}" + (f": {asked}." if (asked := output.resources(experiment)) else "."))

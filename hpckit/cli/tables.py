@@ -1,0 +1,107 @@
+"""The tables of `ps` and `avail`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hpckit.api.describing import partition
+from hpckit.cli import output
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.spec.units import describe_bytes, describe_duration
+
+Row = dict[str, Any]
+Table = Sequence[Sequence[str]]
+
+
+def runs(listed: Sequence[tuple[Run, Status]]) -> Table:
+    return [("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "DETAIL")] + [
+        (
+            run.id,
+            output.state(status),
+            output.elapsed(status),
+            partition(run, status) or "",
+            run.job_id or "",
+            f"{output.span(time.time() - run.record['created'])} ago",
+            output.detail(status) or ("" if status.finished else status.nodes or ""),
+        )
+        for run, status in listed
+    ]
+
+
+def partitions(rows: Sequence[Row]) -> Table:
+    return [("PARTITION", "GPU", "FREE", "ON ONE NODE", "CPUS", "MEMORY", "TIME LIMIT", "WAITING", "NOTES")] + [
+        (
+            row["partition"] + "*" * row["is_default"],
+            row["gpu_type"] or "-",
+            _free(row),
+            str(row["most_on_a_node"]) if row["gpus_free"] else "-",
+            f"{row['cpus_free']:,}",
+            _memory(row),
+            describe_duration(row["max_time_seconds"]) if row["max_time_seconds"] else "-",
+            _waiting(row),
+            "; ".join(_notes(row)),
+        )
+        for row in rows
+    ]
+
+
+def nodes(rows: Sequence[Row]) -> Table:
+    return [("NODE", "PARTITIONS", "STATE", "GPU", "FREE", "CPUS", "MEMORY")] + [
+        (
+            row["node"],
+            row["partition"],
+            row["state"],
+            row["gpu_type"] or "-",
+            _free(row),
+            str(row["cpus_free"]),
+            _memory(row),
+        )
+        for row in rows
+    ]
+
+
+def starts(rows: Sequence[Row]) -> Table:
+    return [("PARTITION", "STARTS", "GPU", "FREE", "WAITING", "NOTES")] + [
+        (
+            row["partition"],
+            _start(row),
+            row["gpu_type"] or "-",
+            _free(row),
+            _waiting(row),
+            " ".join(row["problem"].split("\n")) if row["problem"] else "; ".join(_notes(row)),
+        )
+        for row in rows
+    ]
+
+
+def _start(row: Row) -> str:
+    wait = row["wait_seconds"]
+    if wait is None:
+        return "never" if row["problem"] else "unknown"
+    return "now" if wait < 5 else f"by Slurm's guess, in {output.span(wait)}"
+
+
+def _free(row: Row) -> str:
+    if not row["gpus_total"]:
+        return "-"
+    return f"{'unknown' if row['gpus_free'] is None else row['gpus_free']} of {row['gpus_total']}"
+
+
+def _memory(row: Row) -> str:
+    return describe_bytes(row["mem_free_mb"] * 1024**2)
+
+
+def _waiting(row: Row) -> str:
+    return "unknown" if row["jobs_waiting"] is None else str(row["jobs_waiting"])
+
+
+def _notes(row: Row) -> list[str]:
+    notes = {
+        f"partition is {row['state']}": row["state"] not in ("UP", None),
+        "preemptible": row["preemptible"],
+        f"{row['gpus_asleep']} asleep": row["gpus_asleep"],
+        f"{row['gpus_out_of_service']} down, drained or reserved": row["gpus_out_of_service"]
+        and row["state"] in ("UP", None),
+    }
+    return [note for note, applies in notes.items() if applies] + list(row["limits"])

@@ -1,0 +1,28 @@
+import click
+
+from hpckit.cli.options import json_option, run_argument
+
+
+@click.command()
+@run_argument()
+@json_option
+def why(typed: str | None, as_json: bool) -> None:
+    """Say why a job waits or died, and what to try.
+
+    RUN may also be the id of any Slurm job. Left out, it is this project's newest run.
+
+    \b
+    Examples:
+      hpckit why
+      hpckit why dit-1
+      hpckit why 412 --json
+    """
+    from hpckit.api.explaining import explain
+    from hpckit.cli import output
+
+    subject, explanation = explain(typed, output.Terminal())
+    if as_json:
+        run, job = subject.run, subject.job
+        output.print_json({"id": run.id if run else job.id, "state": job.state, **explanation._asdict()})
+    else:
+        output.print_explanation(explanation)

@@ -1,0 +1,104 @@
+"""A run's state, from the jobs that Slurm lists and from the run's own folder."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hpckit.runs.logs import last_text
+from hpckit.runs.run import Run
+from hpckit.runs.status import FINISHED_STATES, NOT_SUBMITTED, UNCONFIRMED, Status
+from hpckit.slurm import jobs
+from hpckit.slurm.jobs import Job
+
+TAG = "hpckit:"
+_CLOCK_SLACK = 300  # seconds by which this machine's clock and the controller's may differ
+
+
+def matches(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, list[Job]]:
+    """Each run's job, or its array's tasks. An id alone proves nothing, as ids are reused."""
+    by_mark: dict[str, list[Job]] = {}
+    for job in known:
+        tagged = job.comment and job.comment.startswith(TAG)
+        for mark in [str(job.comment)] if tagged else [job.command, job.id]:
+            by_mark.setdefault(mark, []).append(job)
+    found = {}
+    for run in runs:
+        folder, earliest = jobs.comparable_path(str(run.start_dir)), run.record["created"] - _CLOCK_SLACK
+        untagged = [
+            job
+            for job in by_mark.get(run.job_id or str(run.script), [])
+            if jobs.comparable_path(job.workdir) == folder and (job.submitted or 0) > earliest
+        ]
+        if mine := by_mark.get(TAG + run.record["uuid"]) or untagged:
+            job_id = run.job_id if any(job.id == run.job_id for job in mine) else mine[-1].id
+            found[run.id] = list({job.task: job for job in mine if job.id == job_id}.values())  # the last attempts
+    return found
+
+
+def matched_statuses(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, Status]:
+    found, statuses = matches(runs, known), {}
+    for run in runs:
+        if tasks := found.get(run.id):
+            if tasks[0].id != run.job_id:  # the submit was killed before it could record the id
+                adopt(run, tasks[0].id)
+            statuses[run.id] = _status(run, _as_one(tasks))
+    return statuses
+
+
+def _as_one(tasks: Sequence[Job]) -> Job:
+    """An array runs while any task does, and has completed only if all have."""
+
+    def rank(job: Job) -> int:
+        return (3 if job.state == "COMPLETED" else 2) if job.state in FINISHED_STATES else job.state == "PENDING"
+
+    started = min((job.started for job in tasks if job.started and job.nodes), default=None)
+    return min(tasks, key=rank)._replace(started=started, ended=max(job.ended or 0 for job in tasks) or None)
+
+
+def adopt(run: Run, job_id: str) -> None:
+    run.record["job_ids"] = [job_id]
+    with suppress(OSError):
+        run.save()
+
+
+def _status(run: Run, job: Job) -> Status:
+    status = Status(job.state, partition=job.partition)
+    if job.nodes and job.state != "PENDING":
+        status = status._replace(nodes=job.nodes, started=job.started)
+    if not status.finished:
+        return status._replace(reason=job.reason)
+    # The script's note comes first, as sacct drops the top bit of a code. NFS may not show the note yet.
+    events = run.events()
+    code = events.exit_code
+    if run.is_array and job.state == "COMPLETED" and (code or events.get("signal")):
+        status = status._replace(state="FAILED")  # in a task that the controller has forgotten by now
+    if code is None and job.state in ("COMPLETED", "FAILED"):
+        code = job.exit_code
+    telling = job.reason in ("DependencyNeverSatisfied", "JobLaunchFailure") or (
+        job.reason == "Dependency" and not job.nodes
+    )
+    return status._replace(exit_code=code, ended=job.ended, reason=job.reason if telling else None)
+
+
+def own_account(run: Run, is_forgotten: bool) -> Status:
+    """What the run's folder says, for when Slurm cannot be asked."""
+    events = run.events()
+    if not run.job_id and not events.get("start"):
+        return UNCONFIRMED
+    if run.batch and not is_forgotten:  # such a script may have further tasks, or requeue itself
+        return events.status("RUNNING" if events.get("start") else "PENDING")
+    return events.status(jobs.state_in_log(last_text(run.log), str(run.job_id)) if events.exit_code != 0 else None)
+
+
+def without_slurm(run: Run) -> Status:
+    """The end of a job of which neither the controller nor accounting has a trace."""
+    status = own_account(run, is_forgotten=True)
+    if status.finished:
+        return status
+    if not run.job_id:
+        return UNCONFIRMED if run.may_be_submitting() or not run.withdraw() else NOT_SUBMITTED
+    events = run.events()
+    if events.get("signal"):
+        return events.status("CANCELLED")
+    if events.get("start") or run.log.exists() or not run.withdraw():
+        return events.status("FAILED", "EndNotRecorded")
+    return events.status("CANCELLED", "NeverStarted")

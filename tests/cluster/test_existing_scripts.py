@@ -1,0 +1,121 @@
+"""sbatch scripts that people already have."""
+
+from pathlib import Path
+
+import pytest
+from support.site import until
+
+from hpckit.slurm.batch_script import read_batch_script
+from hpckit.spec.problems import Problems
+
+
+def script(*lines):
+    return "\n".join(["#!/bin/bash", *lines, ""])
+
+
+def test_it_runs_as_under_sbatch_with_its_log_folder_made(slurm):
+    text = script(
+        "#SBATCH -J 'my job' -o logs/new/%x-%4j.out",
+        "#SBATCH -e errors/%u.txt",
+        'echo "$1 $PWD $SLURM_SUBMIT_DIR"; cat code; echo oops >&2',
+    )
+    slurm.write({"jobs/job.sbatch": text, "code": "first"})
+    run = slurm.finish("jobs/job.sbatch", "--", "a $b")
+    assert (run["id"], run["workdir"]) == ("my job-1", str(slurm.project))
+    assert run["log"] == f"{slurm.project}/logs/new/my job-{run['job_ids'][0].zfill(4)}.out"
+    assert run["text"] == f"a $b {slurm.project} {slurm.project}\nfirst"
+    assert (slurm.project / "errors/researcher.txt").read_text() == "oops\n"
+
+    slurm.write({"jobs/job.sbatch": script("exit 1"), "code": "second"})
+    (again,) = slurm.json("rerun", run["id"], "--time", "7m", cwd=slurm.home)
+    assert slurm.job_field(again, "TimeLimit") == "7:00"
+    assert slurm.completed(again)["text"].endswith("second")
+
+
+@pytest.mark.parametrize(
+    "typed", ["a#b", "'a b' # c", r'"a\"b"', r"a\#b", "a'b c'\"d\"", r"'a\'b'", "50%é", r"a\\b", "x&y|z"], ids=range(9)
+)
+def test_hpckit_reads_a_directive_as_slurm_does(slurm, typed):
+    text = script("#SBATCH --hold", f"#SBATCH --comment {typed}", "true")
+    slurm.write({"job.sh": text})
+    ours = read_batch_script(text, "job.sh", Problems()).components[0]["comment"].value
+    assert slurm.job_field(slurm.submit("job.sh"), "Comment") == ours
+
+
+def test_slips_are_named_with_their_lines(slurm):
+    text = script("#SBATCH -o out.$USER", "set -e", "#SBATCH -t 9:00:00", "echo ran").replace("\n", "\r\n")
+    slurm.write({"job.sh": text.encode("utf-8-sig")})
+    done = slurm.hpckit("submit", "job.sh", "--follow")
+    assert [line.split()[1] for line in done.stderr.splitlines()[:3]] == ["job.sh:1:", "job.sh:4:", "job.sh:2:"]
+    assert "ran" in done.stdout.split()
+
+    slurm.write({"job.sh": script("#SBATCH -o $HOME/logs/x", "#SBATCH -t 9:00:00", "#SBATCH -D gone", "#SBATCH -W")})
+    lines = slurm.refused("check", "job.sh").splitlines()
+    assert [line.split()[0] for line in lines] == [f"job.sh:{number}:" for number in range(2, 6)]
+    slurm.write({"job.sh": "#SBATCH -t 5\ntrue"})
+    assert "#!/bin/bash" in slurm.refused("submit", "job.sh")
+    slurm.write({"job.sh": script("#SBATCH -o %j/log")})
+    assert "Move %j to the file" in slurm.refused("submit", "job.sh")
+
+
+def test_flags_overrule_the_script(slurm):
+    slurm.write(
+        {"job.sh": script("#SBATCH -t 9:00:00 --mem-per-cpu=100G --gpus-per-node=8", "echo $CUDA_VISIBLE_DEVICES")}
+    )
+    run = slurm.finish("job.sh", "-p", "a800", "--gpu", "2", "--mem", "1G", "-n", "other")
+    assert (run["id"], len(run["text"].split(","))) == ("other-1", 2)
+
+
+def test_a_signal_to_the_batch_shell_reaches_the_script(slurm):
+    slurm.write({"job.sh": script("trap 'echo warned; sleep 0.5; exit 7' USR1", "echo started", "sleep 600 & wait")})
+    run = slurm.submit("job.sh")
+    slurm.logged(run, "started")
+    slurm.call("scancel", "--batch", "--signal=USR1", run["job_ids"][0])
+    assert slurm.json("wait", code=1)[0]["exit_code"] == 7
+    assert "warned" in slurm.hpckit("logs").stdout
+
+
+def test_a_script_that_requeues_itself(slurm):
+    slurm.write({"job.sh": script("[[ $SLURM_RESTART_COUNT ]] || { scontrol requeue $SLURM_JOB_ID; sleep 600; }")})
+    assert slurm.finish("job.sh")["exit_code"] == 0
+
+
+def test_a_heterogeneous_job(slurm):
+    slurm.write(
+        {"job.sh": script("#SBATCH -p cpu", "#SBATCH hetjob", "#SBATCH -p a800 -t 9-0", "echo $SLURM_HET_SIZE")}
+    )
+    assert "job.sh, component 2: 9 days is over" in slurm.refused("submit", "job.sh")
+    slurm.sh("sed -i s/9-0/5/ job.sh")
+    assert slurm.finish("job.sh")["text"] == "2\n"
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_an_array_completes_only_if_every_task_does(mini, forgotten):
+    for name, code in (("good", 0), ("bad", 3)):
+        mini.write({f"{name}.sh": script("#SBATCH -a 0-2%1", f"exit $((SLURM_ARRAY_TASK_ID == 1 ? {code} : 0))")})
+        mini.hpckit("submit", f"{name}.sh")
+    until(lambda: not mini.sh("squeue -h"))
+    if forgotten:
+        mini.cluster.forget()
+    assert [(run["state"], run["exit_code"]) for run in mini.json("ps")] == [("COMPLETED", 0), ("FAILED", 3)]
+
+
+def test_an_array_is_cancelled_whole(slurm):
+    slurm.write({"job.sh": script("#SBATCH -a 0-3%1", "echo started; sleep 600")})
+    run = slurm.submit("job.sh")
+    until(lambda: "started" in slurm.hpckit("logs").stdout)
+    assert slurm.show(run)["state"] == "RUNNING"
+    slurm.hpckit("cancel", run["id"])
+    assert slurm.json("wait", code=1)[0]["state"] == "CANCELLED"
+
+
+def test_any_interpreter_and_no_slurm(local):
+    local.write(
+        {
+            "job.py": "#!/usr/bin/env python3\n#SBATCH -p gpu -c 3\nimport os\nprint(os.getcwd(), os.environ['SLURM_CPUS_PER_TASK'])"
+        }
+    )
+    assert "job.py:2: there is no Slurm here" in local.refused("submit", "job.py")
+    run = local.finish("job.py", "-p", "local")
+    assert run["text"] == f"{local.project} 3\n"
+    assert Path(run["log"]).parent == Path(run["dir"])

@@ -1,0 +1,56 @@
+"""Logs of failures that need a GPU or a network. The lines follow those programs' messages, and are model-written."""
+
+import pytest
+
+from hpckit.advice.failure import find_failure
+
+
+def traceback(error, prefix=""):
+    lines = ["Traceback (most recent call last):", '  File "t.py", line 1, in <module>', "    step()", error]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def chain(*errors):
+    return "\nDuring handling of the above exception, another exception occurred:\n\n".join(map(traceback, errors))
+
+
+NCCL = "[rank0]:[E ProcessGroupNCCL.cpp:563] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(...)\n"
+LAUNCHER = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (traceback("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"), "cuda_out_of_memory"),
+        (traceback("jaxlib.XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory"), "cuda_out_of_memory"),
+        (traceback("numpy._core._exceptions._ArrayMemoryError: Unable to allocate"), "out_of_memory"),
+        (traceback("OSError: [Errno 122] Disk quota exceeded"), "disk_full"),
+        (chain("socket.gaierror: [Errno -3] Temporary failure in name resolution", "OSError: no model"), "offline"),
+        (NCCL + LAUNCHER, "nccl_timeout"),
+        (traceback("torch.OutOfMemoryError: CUDA out of memory", "[rank3]: ") + NCCL + LAUNCHER, "cuda_out_of_memory"),
+        ("CUDA out of memory, retrying with a smaller batch\n" + traceback("KeyError: 'x'"), None),
+        (traceback("KeyError: 'x'").replace("step()", "log('No space left on device')"), None),
+        ("CUDA out of memory, retrying\n" + "loss 1\n" * 50, None),
+    ],
+    ids=range(10),
+)
+def test_the_cause(log, cause):
+    assert find_failure(log, 1).cause == cause
+
+
+@pytest.mark.parametrize("prefix", ["[rank{}]: ", " {}: ", "[default{}]:"])
+def test_the_last_traceback_of_the_first_rank_that_failed(prefix):
+    first, second = (
+        traceback(e, prefix.format(r)).splitlines(True) for r, e in ((1, "ValueError: bad"), (0, "KeyError: 2"))
+    )
+    log = traceback("OSError: handled", prefix.format(1)) + "".join(a + b for a, b in zip(first, second, strict=True))
+    log += traceback("RuntimeError: [gloo/pair.cc:1] Connection closed by peer", prefix.format(2)) + LAUNCHER
+    failure = find_failure(log, 1)
+    assert (failure.rank, failure.error, len(failure.lines)) == ("1", "ValueError: bad", 4)
+    named = find_failure(log + "Root Cause (first observed failure):\n[0]:\n  rank      : 0 (local_rank: 0)\n", 1)
+    assert named.error == "KeyError: 2"
+
+
+def test_progress_bars_and_escapes_stay_out():
+    failure = find_failure("10%\r20%" + traceback("\x1b[1;35mValueError\x1b[0m: \x1b]0;title\x07bad\x00"), 1)
+    assert failure.error == "ValueError: bad"
