@@ -130,8 +130,7 @@ def _never_ran(subject: Subject) -> Explanation | None:
 
 
 def _from_log(subject: Subject, failure: Failure, cluster: Cluster | None) -> Explanation:
-    lines = failure.lines
-    excerpt = lines if len(lines) <= _MOST_LINES else [lines[0], "  ...", *lines[2 - _MOST_LINES :]]
+    excerpt = failure.lines[-_MOST_LINES:]
     if failure.cause == "out_of_memory":
         return _out_of_memory(subject, cluster)._replace(excerpt=excerpt[-1:])
     cause, what, advice = _left_out(subject, failure) or _known(subject, failure) or _unknown(subject, failure)

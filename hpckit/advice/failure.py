@@ -46,7 +46,7 @@ class Failure(NamedTuple):
     cause: str | None
     missing: str | None  # the command, module or file
     rank: str | None
-    lines: list[str]  # the traceback, or else the last lines
+    lines: list[str]  # the traceback's frames and error, or else the last lines
     error: str | None  # the traceback's last line
 
 
@@ -89,7 +89,7 @@ def _tracebacks(lines: list[str]) -> list[_Traceback]:
             if expecting.get(rank) != "chain":
                 current[rank] = _Traceback(position, rank, [], [])
                 found.append(current[rank])
-            current[rank].lines[:] = ["Traceback (most recent call last):"]
+            current[rank].lines.clear()
             expecting[rank] = "frames"
         elif expecting.get(rank) == "frames":
             if text.startswith(" "):

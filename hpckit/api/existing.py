@@ -90,7 +90,7 @@ def load_script(
         sbatch=options,
         origins={"file": label, **origins, **{key: where for key, where in flagged.origins.items() if where}},
     )
-    return experiment, Existing(text, script.header, [options, *others], command_line, batch)
+    return experiment, Existing(text, _header_without(replaced, script), [options, *others], command_line, batch)
 
 
 def new_batch(file: Path, arguments: Sequence[str], flags: Mapping[str, str]) -> Batch:
@@ -117,6 +117,15 @@ def _command_line(flagged: Experiment, batch: Batch, own: Options, site: Site) -
     if "name" in batch["flags"] or "job-name" not in own:  # Slurm would name it after hpckit's wrapper
         options["job-name"] = flagged.name if "name" in batch["flags"] else batch["file_name"]
     return options
+
+
+def _header_without(replaced: set[str], script: BatchScript) -> list[str]:
+    """sbatch would refuse these beside the flag that replaces them, instead of letting the flag win."""
+    header = list(script.header)
+    for name in replaced & script.components[0].keys():
+        index = script.components[0][name].line - 2
+        header[index] = re.sub(rf"--{name}(=|\s+)[^\s#]+", "", header[index])
+    return header
 
 
 def _point_out_slips(script: BatchScript, label: str, problems: Problems, progress: Progress) -> None:

@@ -21,7 +21,7 @@ def read_records(text: str, first_key: str) -> Iterator[Record]:
         parts = _KEY.split(f"{first_key}={chunk}")
         record: Record = {}
         for key, value in zip(parts[1::2], parts[2::2], strict=True):
-            record.setdefault(key, value.strip())
+            record.setdefault(key, value.partition("\n")[0].strip())
         yield {key: value for key, value in record.items() if value not in _NOTHING}
 
 

@@ -1,16 +1,12 @@
-"""How long a whole process takes to queue one held job, for hpckit and its peers side by side.
+"""How long a whole process takes to queue one held job, for hpckit and its peers side by side."""
 
-The contenders take turns within each round, so that a busy moment falls on all of them.
-"""
-
-import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from timing import HPCKIT, report, take_turns
 
 TARGET = 1.25  # hpckit's time over submitit's
 JOB_NAME = f"bench-{os.getpid()}"
@@ -35,11 +31,11 @@ CONTENDERS = {
     "sbatch": ["sbatch", "job.sbatch"],
     "simple-slurm": [sys.executable, "with_simple_slurm.py"],
     "submitit": [sys.executable, "with_submitit.py"],
-    "hpckit submit": [str(Path(sys.executable).with_name("hpckit")), "submit", "exp.yaml", "--hold"],
+    "hpckit submit": [HPCKIT, "submit", "exp.yaml", "--hold"],
 }
 
 
-def measure(root, rounds):
+def measure(root):
     project = root / "project"
     project.mkdir()
     for name, text in FILES.items():
@@ -47,32 +43,20 @@ def measure(root, rounds):
     commit = "git init -q . && git add -A && git -c user.name=A -c user.email=a@example.org commit -qm all"
     subprocess.run(["sh", "-c", commit], cwd=project, check=True)
     environment = os.environ | {"HPCKIT_STORAGE": str(root / "storage")}
-    times = {name: [] for name in CONTENDERS}
-    for number in range(rounds + 1):
-        (project / "train.py").write_text(f"print({number})\n")  # so that hpckit freezes new code every time
-        for name, command in CONTENDERS.items():
-            start = time.perf_counter()
-            subprocess.run(command, cwd=project, env=environment, check=True, capture_output=True)
-            times[name].append((time.perf_counter() - start) * 1000)
-    return {name: samples[1:] for name, samples in times.items()}  # the first round fills caches
+
+    def edit(number):  # so that hpckit freezes new code every time
+        (project / "train.py").write_text(f"print({number})\n")
+
+    return take_turns({name: (command, environment) for name, command in CONTENDERS.items()}, project, edit)
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=40)
-    rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory(dir=Path.home()) as root:
         try:
-            times = measure(Path(root), rounds)
+            times = measure(Path(root))
         finally:
             subprocess.run(["scancel", "--me", f"--name={JOB_NAME}"], check=False)
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
-    print("| Queue one job with | Median | Middle half | Ratio to submitit |\n|---|---|---|---|")
-    for name, samples in times.items():
-        low, _, high = statistics.quantiles(samples)
-        ratio = medians[name] / medians["submitit"]
-        print(f"| {name} | {medians[name]:.0f} ms | {low:.0f} to {high:.0f} ms | {ratio:.2f} |")
-    sys.exit(f"hpckit is over its target of {TARGET}" if ratio > TARGET else 0)
+    report("Queue one job with", times, "hpckit submit", "submitit", TARGET)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def test_a_refusal_has_the_line_the_numbers_and_a_way_out(slurm, keys, words):
 
 def test_the_very_limits_are_accepted(slurm):
     most = ["--gpu", "a800:4", "--cpus", "32", "--mem", "250G", "--nodes", "2", "--time", "3d"]
-    slurm.write({"exp.yaml": "run: 'true'\npartition: [cpu, a800]\nconstraint: (a800|h100)&ib"})
+    slurm.write({"exp.yaml": "run: 'true'\npartition: [cpu, a800]\nconstraint: (a800|ib)&ib"})
     assert slurm.json("check", *most) == {"ok": True, "problems": [], "warnings": []}
     assert slurm.json("check", *most, "--time", "4d", code=2)["ok"] is False
     assert not slurm.storage.exists()

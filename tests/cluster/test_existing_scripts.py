@@ -110,11 +110,8 @@ def test_an_array_is_cancelled_whole(slurm):
 
 
 def test_any_interpreter_and_no_slurm(local):
-    local.write(
-        {
-            "job.py": "#!/usr/bin/env python3\n#SBATCH -p gpu -c 3\nimport os\nprint(os.getcwd(), os.environ['SLURM_CPUS_PER_TASK'])"
-        }
-    )
+    program = "import os; print(os.getcwd(), os.environ['SLURM_CPUS_PER_TASK'])"
+    local.write({"job.py": f"#!/usr/bin/env python3\n#SBATCH -p gpu -c 3\n{program}"})
     assert "job.py:2: there is no Slurm here" in local.refused("submit", "job.py")
     run = local.finish("job.py", "-p", "local")
     assert run["text"] == f"{local.project} 3\n"

@@ -101,7 +101,8 @@ def test_jobs_that_hpckit_did_not_submit(slurm, colleague):
 @pytest.mark.parametrize("mini", [{"accounting": True}], indirect=True)
 def test_limits_in_use_and_who_cancelled(mini):
     mini.cluster.admin(
-        "sacctmgr -i modify qos NAME set MaxTRESPerUser=gres/gpu=2; sacctmgr -i modify user researcher cluster=NAME set MaxJobs=2"
+        "sacctmgr -i modify qos NAME set MaxTRESPerUser=gres/gpu=2\n"
+        "sacctmgr -i modify user researcher cluster=NAME set MaxJobs=2"
     )
     until(lambda: "MaxJobs=2" in mini.cluster.admin("scontrol show assoc_mgr users=researcher flags=assoc"))
     mini.write({"exp.yaml": f"run: {WAITS}\nqos: {mini.cluster.name}\ntime: 10m"})

@@ -82,7 +82,7 @@ def test_a_held_job_keeps_no_gpu_from_others(local):
 
 def test_what_this_machine_does_not_have_is_refused(local):
     local.write({"exp.yaml": "run: x\npartition: a800\ngpus: 1\nnodes: 2"})
-    partition, nodes, gpus, _ = local.refused("submit").splitlines()
+    partition, gpus, nodes, _ = local.refused("submit").splitlines()
     assert (partition[:11], "-p local" in partition) == ("exp.yaml:2:", True)
     assert (gpus[:11], "--gpu 0" in gpus) == ("exp.yaml:3:", True)
     assert (nodes[:11], "--nodes 1" in nodes) == ("exp.yaml:4:", True)

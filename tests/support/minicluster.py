@@ -73,8 +73,12 @@ PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60
     def admin(self, command, conf=None):
         """Run a command as root. NAME in it stands for the cluster's name."""
         environment = os.environ | {"SLURM_CONF": str(conf or self.conf)}
+        one_at_a_time = ["flock", CLUSTER / "run" / "admin.lock"]  # changes to the database can deadlock
         done = subprocess.run(
-            ["bash", "-ec", command.replace("NAME", self.name)], env=environment, capture_output=True, text=True
+            [*one_at_a_time, "bash", "-ec", command.replace("NAME", self.name)],
+            env=environment,
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -5,7 +5,10 @@ import re
 import pytest
 from support.site import REPO
 
+from hpckit.advice import failure, reasons
 from hpckit.cli.main import COMMANDS
+from hpckit.script.directives import as_directives, options_for
+from hpckit.spec.config import load_config, site_settings
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
 from hpckit.spec.settings import KEYS
@@ -41,3 +44,36 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_cause_is_listed():
+    source = "".join((REPO / "hpckit" / name).read_text() for name in ("advice/ended.py", "api/explaining.py"))
+    causes = {cause for _, cause, _ in reasons._FAMILIES} | {cause for cause, _ in failure._SIGNATURES}
+    causes |= set(re.findall(r'(?:Explanation\(\s*|return )"(\w+)",', source)) | {"waiting", "nccl_timeout"}
+    cells = re.findall(r"(?m)^\| (`.*?) \|", (REPO / "docs/why.md").read_text())
+    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == causes
+
+
+@pytest.mark.parametrize(
+    ("number", "directives"),
+    enumerate(
+        [
+            "--partition=p --account=MY-ALLOCATION --nodes=1 --ntasks=1",
+            "--partition=p --account=def-my-lab --gpus-per-node=2",
+            "--account=m0000 --qos=regular --constraint=gpu --gpus-per-node=2 --mem=1G",
+        ]
+    ),
+)
+def test_the_sites_examples(number, directives, tmp_path, monkeypatch):
+    (tmp_path / "config.yaml").write_text(
+        re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/sites.md").read_text())[number]
+    )
+    (tmp_path / "exp.yaml").write_text("run: x\npartition: p\ngpus: 2\nmem: 1G")
+    monkeypatch.setenv("HPCKIT_CONFIG", str(tmp_path / "config.yaml"))
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    problems = Problems()
+    config = load_config(problems)
+    experiment, _ = load_file(tmp_path / "exp.yaml", Overrides(), problems, config.defaults)
+    options = options_for(experiment, site_settings(config.defaults, tmp_path, problems))
+    problems.raise_if_any()
+    assert " ".join(as_directives(options)) == f"{directives} --no-requeue"

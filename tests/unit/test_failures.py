@@ -46,7 +46,7 @@ def test_the_last_traceback_of_the_first_rank_that_failed(prefix):
     log = traceback("OSError: handled", prefix.format(1)) + "".join(a + b for a, b in zip(first, second, strict=True))
     log += traceback("RuntimeError: [gloo/pair.cc:1] Connection closed by peer", prefix.format(2)) + LAUNCHER
     failure = find_failure(log, 1)
-    assert (failure.rank, failure.error, len(failure.lines)) == ("1", "ValueError: bad", 4)
+    assert (failure.rank, failure.error, len(failure.lines)) == ("1", "ValueError: bad", 3)
     named = find_failure(log + "Root Cause (first observed failure):\n[0]:\n  rank      : 0 (local_rank: 0)\n", 1)
     assert named.error == "KeyError: 2"
 

@@ -164,6 +164,5 @@ def test_no_text_crashes_a_parser(text):
 
 
 def test_host_lists():
-    assert (
-        expand_hosts("gpu-[08-10,3],cpu1,r[1-2]n[1,2]") == "gpu-08 gpu-09 gpu-10 gpu-3 cpu1 r1n1 r1n2 r2n1 r2n2".split()
-    )  # noqa: SIM905
+    hosts = expand_hosts("gpu-[08-10,3],cpu1,r[1-2]n[1,2]")
+    assert " ".join(hosts) == "gpu-08 gpu-09 gpu-10 gpu-3 cpu1 r1n1 r1n2 r2n1 r2n2"
