@@ -5,7 +5,7 @@ touch "$HPCKIT_RUN_DIR/written" && echo "probe storage writable"
 if [[ -d $HPCKIT_RUN_PROJECT ]]; then echo "probe project visible"; fi
 if command -v curl >/dev/null; then
   if curl --silent --head --max-time 8 --output /dev/null "$PROBE_URL"; then echo "probe internet yes"; fi
-elif timeout 8 bash -c ': >"/dev/tcp/$PROBE_HOST/$PROBE_PORT"' 2>/dev/null; then
+elif timeout 8 bash -c ": >\"/dev/tcp/\$PROBE_HOST/\$PROBE_PORT\"" 2>/dev/null; then
   echo "probe internet yes"
 fi
 echo "probe granted ${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-}}"

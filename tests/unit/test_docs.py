@@ -43,7 +43,7 @@ def test_the_example_script_is_the_real_one():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
 
 
 def test_every_cause_is_listed():
@@ -56,12 +56,14 @@ def test_every_cause_is_listed():
 
 @pytest.mark.parametrize(
     ("number", "directives"),
-    enumerate(
-        [
-            "--partition=p --account=MY-ALLOCATION --nodes=1 --ntasks=1",
-            "--partition=p --account=def-my-lab --gpus-per-node=2",
-            "--account=m0000 --qos=regular --constraint=gpu --gpus-per-node=2 --mem=1G",
-        ]
+    list(
+        enumerate(
+            [
+                "--partition=p --account=MY-ALLOCATION --nodes=1 --ntasks=1",
+                "--partition=p --account=def-my-lab --gpus-per-node=2",
+                "--account=m0000 --qos=regular --constraint=gpu --gpus-per-node=2 --mem=1G",
+            ]
+        )
     ),
 )
 def test_the_sites_examples(number, directives, tmp_path, monkeypatch):
