@@ -1,7 +1,6 @@
 # shellcheck shell=bash
 # What `hpckit doctor --job` runs on a compute node. Each finding is a line of `probe KEY VALUE`.
 echo "probe node $HOSTNAME"
-touch "$HPCKIT_RUN_DIR/written" && echo "probe storage writable"
 if [[ -d $HPCKIT_RUN_PROJECT ]]; then echo "probe project visible"; fi
 if command -v curl >/dev/null; then
   if curl --silent --head --max-time 8 --output /dev/null "$PROBE_URL"; then echo "probe internet yes"; fi

@@ -2,19 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
-from hpckit.advice.fit import Obstacle, fitting_shapes, obstacles
-from hpckit.advice.wording import Change, listed
+from hpckit.advice.fit import Obstacle, bound, fitting_shapes, obstacles
+from hpckit.advice.wording import Change, choices
 from hpckit.runs.store import Warn
 from hpckit.slurm.cluster import Cluster, load_cluster
-from hpckit.slurm.commands import SlurmError, Unreachable
+from hpckit.slurm.commands import Unreachable
 from hpckit.slurm.partitions import Partition, Reservation, list_reservations
 from hpckit.slurm.records import expand_hosts
 from hpckit.slurm.request import Request
 from hpckit.slurm.sbatch import Trial
-from hpckit.spec.problems import did_you_mean
 from hpckit.spec.units import describe_duration
 
 
@@ -50,25 +48,19 @@ class Checker:
         found, site_says = in_the_way(request, cluster), ""
         if found:
             trial = try_out()
-            if trial.accepted:
-                request, found = self._despite_acceptance(request, trial, cluster)
             site_says = trial.site_says
-        if found:
-            return Verdict(found, alternatives(request, cluster), site_says)
+            # Slurm takes the job, perhaps after a filter has moved it. It does not look at limits as it does so.
+            if trial.accepted and cluster.rewrites_jobs and trial.partition and len(request.partitions) < 2:
+                request = request._replace(partitions=(trial.partition,))
+            if trial.accepted:
+                found = [obstacle for obstacle in in_the_way(request, cluster) if obstacle.kind != "unless_accepted"]
+        for obstacle in found:
+            if not is_certain(obstacle, cluster):
+                self.warn(f"Unless the site or a QOS makes an exception, the job will wait for ever: {obstacle.text}")
+        if certain := [obstacle for obstacle in found if is_certain(obstacle, cluster)]:
+            return Verdict(certain, alternatives(request, cluster), site_says)
         self._warn_of_delays(request, cluster)
         return Verdict()
-
-    def _despite_acceptance(self, request: Request, trial: Trial, cluster: Cluster) -> tuple[Request, list[Obstacle]]:
-        """Slurm takes the job, perhaps after a filter has moved it. It does not look at limits as it does so."""
-        if cluster.rewrites_jobs and trial.partition and len(request.partitions) < 2:
-            request = request._replace(partitions=(trial.partition,))
-        found = [obstacle for obstacle in in_the_way(request, cluster) if obstacle.kind != "refused"]
-        if not cluster.rewrites_jobs:
-            return request, found
-        for obstacle in found:
-            if obstacle.kind == "policy":
-                self.warn(f"Unless the site changes the job: {obstacle.text}")
-        return request, [obstacle for obstacle in found if obstacle.kind == "limit"]
 
     def _warn_of_delays(self, request: Request, cluster: Cluster) -> None:
         partitions = candidates(request, cluster)
@@ -83,12 +75,20 @@ class Checker:
                 f"The nodes of partition {partition.name} that fit are down, drained or reserved: the job may wait."
             )
         if self._reservations is None:  # never cached: it is news that matters
-            self._reservations = []
-            with suppress(SlurmError):
-                self._reservations = list_reservations()
+            self._reservations = list_reservations()
         length = request.time or partition.default_time or partition.max_time
         if window := next_maintenance(self._reservations, partition, length):
             self.warn(describe_maintenance(window, partition))
+
+
+def is_certain(obstacle: Obstacle, cluster: Cluster) -> bool:
+    return obstacle.kind != "doubt" and not (obstacle.kind == "policy" and cluster.rewrites_jobs)
+
+
+def lasting_refusal(trial: Trial, cluster: Cluster | None) -> str | None:
+    """A trial also fails while the nodes that fit are drained or reserved, though a real job would wait for them."""
+    some_are_out = cluster and not all(shape.in_service for shape in cluster.shapes)
+    return None if some_are_out and trial.found_no_nodes else trial.refusal
 
 
 def candidates(request: Request, cluster: Cluster) -> list[Partition]:
@@ -101,14 +101,13 @@ def candidates(request: Request, cluster: Cluster) -> list[Partition]:
 
 
 def in_the_way(request: Request, cluster: Cluster) -> list[Obstacle]:
-    """Nothing if any of the job's partitions can take it, else what stops it in the first."""
+    """Nothing if any of the job's partitions can take it, else what stops it in the nearest."""
     for name in request.partitions if cluster.partitions else ():
         if name not in cluster.partitions:
-            guess = did_you_mean(name, cluster.partitions)
-            hint = f"Did you mean {guess}?" if guess else f"There are: {listed([*cluster.partitions, 'local'])}."
-            return [Obstacle("partition", f"there is no partition {name}. {hint}")]
+            text = f"there is no partition {name}. {choices(name, [*cluster.partitions, 'local'])}"
+            return [Obstacle("partition", text, has_fix=True)]
     by_partition = [obstacles(request, partition, cluster) for partition in candidates(request, cluster)]
-    return by_partition[0] if by_partition and all(by_partition) else []
+    return min(by_partition, key=lambda found: (len(found), [-bound(obstacle) for obstacle in found]), default=[])
 
 
 def alternatives(request: Request, cluster: Cluster) -> list[Partition]:
@@ -123,7 +122,7 @@ def alternatives(request: Request, cluster: Cluster) -> list[Partition]:
 
 
 def way_out(obstacle: Obstacle, elsewhere: Sequence[Partition], spell: Callable[[Change], str]) -> str:
-    if obstacle.text.endswith("?"):  # a misspelling, with the right word
+    if obstacle.has_fix:
         return ""
     ways = [spell(obstacle.change)] if obstacle.change else []
     for partition in elsewhere[:2]:

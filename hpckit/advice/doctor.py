@@ -1,12 +1,13 @@
 """Whether this machine is set up to submit jobs, with a fix for each fault."""
 
+import http.client
 import os
 import shutil
 import tempfile
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -37,7 +38,7 @@ def examine(root: Path) -> Iterator[Finding]:
             yield Finding(
                 "slurm", "ok", f"cluster {name}, Slurm {version}, {plural(len(cluster.partitions), 'partition')}"
             )
-            yield _accounting(cluster.config)
+            yield _accounting(cluster.keeps_accounts)
         else:
             yield Finding("slurm", "ok", "none here, so jobs run on this machine")
     except HpckitError as error:
@@ -64,8 +65,8 @@ def examine(root: Path) -> Iterator[Finding]:
     yield _hub()
 
 
-def _accounting(config: Mapping[str, str]) -> Finding:
-    if not config.get("AccountingStorageType", "").endswith("slurmdbd"):
+def _accounting(is_on: bool) -> Finding:
+    if not is_on:
         fix = "Nothing to do for hpckit's own runs. `why` on other jobs works only for minutes after they end."
         return Finding("accounting", "warning", "off at this site", fix)
     try:
@@ -112,7 +113,7 @@ def _hub() -> Finding:
     except urllib.error.HTTPError as error:
         if error.code >= 500:
             return Finding("hub", "warning", f"{url} answers with error {error.code}", f"Try again later. {fix}")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, http.client.HTTPException) as error:
         return Finding("hub", "warning", f"cannot be reached: {getattr(error, 'reason', error)}", fix)
     return Finding("hub", "ok", f"{url} answers")
 
@@ -125,6 +126,7 @@ def read_probe(log: str, gpus_asked: int, project: Path | None) -> Iterator[Find
             key, _, value = line.removeprefix("probe ").partition(" ")
             said.setdefault(key, []).append(value)
     yield Finding("node", "ok", said["node"][0])
+    # That the job ran at all shows that it could write to storage.
     if project and "project" not in said:
         yield Finding(
             "node storage", "warning", f"cannot see {project}", "Move it, or jobs will miss its inputs and env."

@@ -23,8 +23,9 @@ _MOST_LINES = 14
 def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation:
     job = subject.job
     log = "\n".join(last_text(Path(path), _SEARCHED_BYTES) for path in job.logs)
-    is_array = subject.run and subject.run.is_array
-    starved = job.step_out_of_memory or mentions_out_of_memory(log, "" if is_array else job.id)
+    for name, value in subject.secrets.items():
+        log = log.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
+    starved = job.step_out_of_memory or mentions_out_of_memory(log, job.id)
     if job.state == "OUT_OF_MEMORY" or (starved and job.state in ("FAILED", "COMPLETED")):
         return _out_of_memory(subject, cluster)
     if job.state == "FAILED":
@@ -118,14 +119,28 @@ def _never_ran(subject: Subject) -> Explanation | None:
         return Explanation(
             "never_submitted", f"{subject.label} never reached the queue: its submit was cut short.", subject.again()
         )
-    if folder := next((os.path.dirname(path) for path in job.logs if not os.path.isdir(os.path.dirname(path))), None):
-        message = f"{subject.label} could not open its log, as the folder {folder} does not exist."
-        return Explanation("missing_log_folder", message, f"mkdir -p {shlex.quote(folder)}; {subject.again()}")
-    # Slurm reports a log that it cannot open as signal 53.
-    if (job.signal == 53 or job.reason == "JobLaunchFailure") and not any(map(os.path.exists, job.logs)):
-        log = f" {job.logs[0]}" if job.logs else ""
-        message = f"{subject.label} could not open its log{log}: the folder is missing on the node, or not writable."
-        return Explanation("missing_log_folder", message, "hpckit doctor --job")
+    if job.exit_code is not None and job.signal != 53 and job.reason != "JobLaunchFailure":
+        return None  # 53 is how Slurm reports a log that it cannot open
+    for log in job.logs:
+        try:
+            os.stat(os.path.dirname(log))
+        except FileNotFoundError:
+            message = f"{subject.label} could not open its log, as the folder {os.path.dirname(log)} does not exist."
+            return Explanation(
+                "missing_log_folder", message, f"mkdir -p {shlex.quote(os.path.dirname(log))}; {subject.again()}"
+            )
+        except OSError:
+            continue
+    if (job.signal == 53 or job.reason == "JobLaunchFailure") and not any(map(os.path.isfile, job.logs)):
+        message = (
+            f"{subject.label} could not open its log {''.join(job.logs[:1])}: the node cannot see it, or write to it."
+        )
+        in_storage = subject.run and not subject.run.batch
+        return Explanation(
+            "missing_log_folder",
+            message,
+            "hpckit doctor --job" if in_storage else f"change --output, then: {subject.resubmit()}",
+        )
     return None
 
 
@@ -183,6 +198,7 @@ def _known(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
             f"to see which: NCCL_DEBUG=INFO {subject.again()}",
         ),
         "module_not_found": (f"its Python has no module {missing}.", f"install it, or {env}, then: {resubmit}"),
+        "library_not_found": (f"the library {missing} was not found.", f"{env}, then: {resubmit}"),
         "command_not_found": (f"the command {missing} was not found.", f"check its name, or {env}, then: {resubmit}"),
         "environment_module_not_found": (
             f"there is no environment module {missing}.",

@@ -1,16 +1,15 @@
 """What `why` is asked about, and what it answers."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hpckit.advice.wording import Change
+from hpckit.advice.wording import Change, flag_for
 from hpckit.files import for_display
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.slurm.details import Details
-
-_MOST_LOGS = 20  # of an array
+from hpckit.slurm.records import megabytes
 
 
 class Explanation(NamedTuple):
@@ -25,10 +24,14 @@ class Subject(NamedTuple):
 
     job: Details
     run: Run | None = None
+    secrets: Mapping[str, str] = {}  # to mask, as a program may put one into its error
 
     @property
     def label(self) -> str:
-        return self.run.id if self.run else f"Job {self.job.id}"
+        if not self.run:
+            return f"Job {self.job.id}"
+        task = self.job.id.partition("_")[2]
+        return f"Task {task} of {self.run.id}" if task else self.run.id
 
     def command(self, verb: str) -> str:
         if self.run:
@@ -44,27 +47,44 @@ class Subject(NamedTuple):
             return f"set {change.as_sbatch_option() if self.run.batch else change.as_key()}, then: {self.resubmit()}"
         if self.run:
             return self.command("rerun") + (f" {change.as_flag()}" if change else "")
-        return " ".join(filter(None, ["sbatch", change and change.as_sbatch_option(), self._script()]))
+        option = self._sbatch_option(change) if change else None
+        return shlex.join(filter(None, ["sbatch", option, self.job.command])) + ("" if self.job.command else " ...")
 
     def resubmit(self) -> str:
         """The command that submits the job afresh, for after an edit."""
         if not self.run:
             return self.again()
-        if file := self.run.source.file:
-            arguments = ["--", *self.run.batch["arguments"]] if self.run.batch and self.run.batch["arguments"] else []
-            return f"hpckit submit {shlex.join([for_display(file), *arguments])}"
-        command = self.run.experiment.run
-        return f"hpckit submit -- {shlex.join([command] if isinstance(command, str) else command)}"
+        record, file, command = self.run.record, self.run.source.file, self.run.experiment.run
+        words = [for_display(file)] if file else []
+        words += [word for key, text in record.get("flags", {}).items() for word in (flag_for(key), text)]
+        words += [word for assignment in record.get("assignments", []) for word in ("-s", assignment)]
+        rest = (
+            self.run.batch["arguments"]
+            if self.run.batch
+            else []
+            if file
+            else [command]
+            if isinstance(command, str)
+            else command
+        )
+        return f"hpckit submit {shlex.join([*words, '--', *rest] if rest else words)}"
 
-    def _script(self) -> str:
-        return shlex.quote(self.job.command) if self.job.command else "YOUR_SCRIPT"
+    def _sbatch_option(self, change: Change) -> str:
+        """sbatch refuses --mem for a script that has --mem-per-cpu."""
+        per_cpu = megabytes((self.job.options or {}).get("mem-per-cpu"))
+        if change.key == "mem" and per_cpu and self.job.mem:
+            return (
+                Change("mem", per_cpu * int(change.value) // self.job.mem).as_sbatch_option().replace("=", "-per-cpu=")
+            )
+        return change.as_sbatch_option()
 
 
 def details_of(run: Run, status: Status) -> Details:
     """What the run's folder knows."""
-    experiment, cancel = run.experiment, run.events().get("cancel")
+    experiment, events = run.experiment, run.events()
+    cancel, failed = events.get("cancel"), [task.number for task in events.tasks if task.exit_code]
     return Details(
-        id=run.job_id or "",
+        id=f"{run.job_id}_{failed[0]}" if failed and status.finished else run.job_id or "",
         state=status.state,
         reason=status.reason,
         exit_code=status.exit_code,
@@ -73,6 +93,6 @@ def details_of(run: Run, status: Status) -> Details:
         mem=experiment.mem,
         nodes=status.nodes,
         partition=status.partition,
-        logs=[str(path) for path in run.logs()[:_MOST_LOGS]],
+        logs=[str(path) for path in run.logs()[: len(run.batch["logs"]) if run.batch else 1]],
         cancelled_by=int(cancel.words[0]) if cancel and cancel.words[0].isdecimal() else None,
     )

@@ -1,11 +1,12 @@
 """Finding, in the end of a log, the error that killed a job."""
 
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RANK = re.compile(r"(?: *([0-9]+): )?(?:\[(?:rank|default)([0-9]+)\]: ?)*")  # of `srun --label`, and of torch
-_ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\).*?rank\s*: ([0-9]+)", re.DOTALL)
+_ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\).{0,1000}?rank\s*: ([0-9]+)", re.DOTALL)
 _NCCL = re.compile(r"Watchdog caught collective operation timeout|NCCL.*[Tt]ime(d )?out|[Tt]imeout.*NCCL")
 # What the launcher and the surviving ranks say once some other rank has died.
 _AFTERMATH = re.compile(
@@ -14,30 +15,42 @@ _AFTERMATH = re.compile(
 )
 # Each may capture the thing that is missing.
 _SIGNATURES = (
-    ("cuda_out_of_memory", r"(?:CUDA|HIP)(?: error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED"),
+    (
+        "cuda_out_of_memory",
+        r"(?:CUDA|HIP)(?: error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED: Out of mem",
+    ),
     ("out_of_memory", r"^(?:[\w.]*MemoryError)\b|DefaultCPUAllocator: can't allocate|Cannot allocate memory"),
     ("disk_full", r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"),
     (
         "offline",
-        r"name resolution|Name or service not known|Network is unreachable|No route to host|Could not resolve host"
+        r"name resolution|Name or service not known|Network is unreachable|Could not resolve host"
         r"|unable to resolve host|couldn't connect to '?https?:"
         r"|OfflineModeIsEnabled|ConnectTimeout|urlopen error timed out",
     ),
+    ("library_not_found", r"(?<!\S)([^\s:]{1,200}): cannot open shared object file"),
     ("module_not_found", r"No module named '?([\w.]+)"),
     ("environment_module_not_found", r'module\(s\) are unknown: "([^"]+)|locate a modulefile for \'([^\']+)'),
     (
         "environment_not_found",
-        r"Could not find conda environment: (\S+)|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba",
+        r"Could not find conda environment: (\S+)"
+        r"|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba"
+        r"|Cannot activate, prefix does not exist at: '(.+)'",
     ),
     (
         "command_not_found",
-        r"([^\s:]+): command not found|execve\(\): ([^\s:]+): No such file|: [0-9]+: ([^\s:]+): not found",
+        r"(?<!\S)([^\s:]{1,200}): command not found"
+        r"|execve\(\): ([^\s:]{1,200}): No such file|: [0-9]+: ([^\s:]{1,200}): not found",
     ),
     (
         "file_not_found",
-        r"can't open file '(.+)'|No such file or directory: '(.+)'|'?([^\s:']+)'?: No such file or directory",
+        r"can't open file '(.+)'|No such file or directory: '(.+)'"
+        r"|(?<!\S)'?([^\s:']{1,200})'?: No such file or directory",
     ),
 )
+_LAUNCHER = re.compile(r"torch[./]distributed[./]elastic|Killing subprocess|^srun: ")
+_CHATTER = re.compile(r"\s|$|wandb:|slurmstepd|hpckit:|Traceback|Exception ignored|\S*(Warning|Error)\b")
+_WRAPPED = ("offline", "disk_full", "cuda_out_of_memory")
+_LINES_AFTER_A_FATAL_ERROR = 30  # a long message, or the last words of other threads
 _LAST_LINES = 10
 _LONGEST_LINE = 500
 
@@ -50,23 +63,47 @@ class Failure(NamedTuple):
     error: str | None  # the traceback's last line
 
 
-class _Traceback(NamedTuple):
-    position: int
+@dataclass
+class _Traceback:
+    start: int  # line numbers
     rank: str | None
-    lines: list[str]
-    errors: list[str]  # one for each exception in the chain
+    end: int = 0
+    lines: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)  # one for each exception in the chain
 
 
 def find_failure(log: str, exit_code: int | None) -> Failure:
+    log = re.sub(r"are unknown:\s+", "are unknown: ", log)  # Lmod wraps its message to the terminal's width
     lines = [_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2][:2000])[:_LONGEST_LINE] for line in log.split("\n")]
-    # With these codes the shell found no program to run, so a traceback is from some earlier, handled error.
-    traceback = None if exit_code in (126, 127) else _of_first_rank(_tracebacks(lines), "\n".join(lines))
+    fatal = [traceback for traceback in _tracebacks(lines)[-500:] if not _was_survived(traceback, lines, exit_code)]
+    traceback = _of_first_rank(fatal, "\n".join(lines))
     if traceback and not _AFTERMATH.search(traceback.errors[-1]):
-        return Failure(*_classify(traceback.errors), traceback.rank, traceback.lines, traceback.errors[-1])
+        cause, missing = _classify(traceback.errors[-1:])
+        # Libraries wrap these in errors of their own. Any other link of a chain was handled.
+        wrapped = next((c for c, _ in (_classify([error]) for error in traceback.errors) if c in _WRAPPED), None)
+        return Failure(cause or wrapped, missing, traceback.rank, traceback.lines, traceback.errors[-1])
     if timeout := next((line for line in lines if _NCCL.search(line)), None):
         return Failure("nccl_timeout", None, None, [timeout], None)
     last = [line for line in lines if line.strip()][-_LAST_LINES:]
     return Failure(*_classify(last), None, last, None)
+
+
+def _was_survived(traceback: _Traceback, lines: list[str], exit_code: int | None) -> bool:
+    """Whether the program went on after it. Python exits with 1 after a traceback; a launcher may say much more."""
+    allowed, seen = _LINES_AFTER_A_FATAL_ERROR if exit_code in (1, None) or traceback.rank else 0, 0
+    for line in lines[traceback.end + 1 : traceback.end + 200]:
+        rank, text = _split_rank(line)
+        if _AFTERMATH.search(text) or _LAUNCHER.search(text):
+            break
+        seen += rank == traceback.rank and not _CHATTER.match(text)
+        if seen > allowed:
+            return True
+    return False
+
+
+def _split_rank(line: str) -> tuple[str | None, str]:
+    prefix = _RANK.match(line)
+    return (prefix[2] or prefix[1], line[prefix.end() :]) if prefix else (None, line)
 
 
 def _classify(lines: list[str]) -> tuple[str | None, str | None]:
@@ -83,12 +120,12 @@ def _tracebacks(lines: list[str]) -> list[_Traceback]:
     current: dict[str | None, _Traceback] = {}
     expecting: dict[str | None, str] = {}  # `frames` until the error's line comes; `chain` if another belongs to it
     for position, line in enumerate(lines):
-        prefix = _RANK.match(line)
-        rank, text = (prefix[2] or prefix[1], line[prefix.end() :]) if prefix else (None, line)
+        rank, text = _split_rank(line)
         if text.endswith("Traceback (most recent call last):"):
             if expecting.get(rank) != "chain":
-                current[rank] = _Traceback(position, rank, [], [])
-                found.append(current[rank])
+                current[rank] = _Traceback(position, rank)
+                if not (position and "Exception ignored" in lines[position - 1]):
+                    found.append(current[rank])
             current[rank].lines.clear()
             expecting[rank] = "frames"
         elif expecting.get(rank) == "frames":
@@ -97,6 +134,7 @@ def _tracebacks(lines: list[str]) -> list[_Traceback]:
             elif re.match(r"[A-Za-z_][\w.]*(:|$)", text):
                 current[rank].lines.append(text)
                 current[rank].errors.append(text)
+                current[rank].end = position
                 del expecting[rank]
         elif rank in current and text.startswith(("During handling of the above", "The above exception was")):
             expecting[rank] = "chain"
@@ -109,4 +147,4 @@ def _of_first_rank(tracebacks: list[_Traceback], log: str) -> _Traceback | None:
     named = _ROOT_CAUSE.search(log)
     if named and named[1] in last_by_rank:
         return last_by_rank[named[1]]
-    return min(last_by_rank.values(), key=lambda traceback: traceback.position, default=None)
+    return min(last_by_rank.values(), key=lambda traceback: traceback.start, default=None)

@@ -1,10 +1,13 @@
 """Whether a request can ever start in a partition. This is arithmetic on known facts: it calls nothing."""
 
+import grp
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from hpckit.advice import constraints
-from hpckit.advice.wording import Change, amount, describe_limit, listed
+from hpckit.advice.wording import Change, amount, choices, describe_limit, listed
 from hpckit.slurm.cluster import Cluster, Shape
 from hpckit.slurm.limits import Limit
 from hpckit.slurm.partitions import Partition
@@ -13,15 +16,22 @@ from hpckit.slurm.request import Request
 from hpckit.spec.problems import did_you_mean
 
 _KEYS = {"cpu": "cpus", "mem": "mem", "node": "nodes", "time": "time", "gres/gpu": "gpus"}
+_NOT_PER_NODE = {
+    "cpus": {"ntasks-per-node", "ntasks", "cpus-per-gpu", "exclusive"},
+    "gpus": {"gpus-per-task"},
+    "mem": {"mem-per-cpu", "mem-per-gpu"},
+}
 
 
 class Obstacle(NamedTuple):
     key: str  # of the experiment, to blame
     text: str
     change: Change | None = None
-    # refused: Slurm refuses this itself, so if it takes the job, then some fact was hidden.
+    # unless_accepted: Slurm refuses this itself, so if it takes the job, then some fact was hidden.
     # limit: Slurm takes the job, and never starts it. policy: the same, but a site's filter may pick another QOS.
-    kind: Literal["refused", "limit", "policy"] = "refused"
+    # doubt: a limit that a QOS may lift, where the job's QOS cannot be told.
+    kind: Literal["unless_accepted", "limit", "policy", "doubt"] = "unless_accepted"
+    has_fix: bool = False  # the text says what to do
 
 
 def obstacles(request: Request, partition: Partition, cluster: Cluster) -> list[Obstacle]:
@@ -29,17 +39,30 @@ def obstacles(request: Request, partition: Partition, cluster: Cluster) -> list[
         *_hardware(request, partition, cluster.shapes_in(partition)),
         *_partition_limits(request, partition, cluster),
         *_permissions(request, partition, cluster),
-        *_policy(request, cluster.limits(request.account, request.qos, partition)),
+        *_policy(
+            _as_allocated(request, cluster.shapes_in(partition)),
+            cluster.limits(request.account, request.qos, partition),
+        ),
     ]
     # One for each key, and of two limits the tighter, so that following the advice is enough.
     by_key: dict[str, Obstacle] = {}
     for obstacle in found:
-        if obstacle.key not in by_key or _bound(obstacle) < _bound(by_key[obstacle.key]):
+        if obstacle.key not in by_key or bound(obstacle) < bound(by_key[obstacle.key]):
             by_key[obstacle.key] = obstacle
-    return list(by_key.values())
+    # hpckit's keys count for a node, so a number for one of them would be wrong beside options that count otherwise.
+    unlike = {key for key, options in _NOT_PER_NODE.items() if request.options.keys() & options}
+    return [obstacle._replace(change=None) if key in unlike else obstacle for key, obstacle in by_key.items()]
 
 
-def _bound(obstacle: Obstacle) -> float:
+def _as_allocated(request: Request, shapes: Sequence[Shape]) -> Request:
+    if request.options.get("exclusive") is not True or not shapes:
+        return request
+    cpus = max(request.cpus, min(shape.cpus for shape in shapes))
+    return request._replace(cpus=cpus, total_cpus=cpus * request.nodes)
+
+
+def bound(obstacle: Obstacle) -> float:
+    """The most that is allowed, to compare two obstacles."""
     return obstacle.change.value if obstacle.change and isinstance(obstacle.change.value, int) else -1
 
 
@@ -105,9 +128,8 @@ def _constraint(constraint: str, place: str, shapes: Sequence[Shape]) -> Obstacl
         "*" in constraint and unknown
     ):
         return None
-    guess = did_you_mean(unknown[0], known) if unknown else None
-    hint = f"Did you mean {guess}?" if guess else f"Its features are: {listed(known) or 'none'}."
-    return Obstacle("constraint", f"no node of {place} meets the constraint {constraint}. {hint}")
+    text = f"no node of {place} meets the constraint {constraint}."
+    return Obstacle("constraint", f"{text} {choices(unknown[0] if unknown else '', known)}", has_fix=True)
 
 
 def _no_such_gpu(kind: str, number: int, place: str, shapes: Sequence[Shape]) -> Obstacle:
@@ -125,24 +147,24 @@ def _no_such_gpu(kind: str, number: int, place: str, shapes: Sequence[Shape]) ->
 
 
 def _partition_limits(request: Request, partition: Partition, cluster: Cluster) -> Iterator[Obstacle]:
-    flags = names((cluster.qos(request.account, request.qos, partition) or {}).get("Flags"))
-    # A QOS can lift these limits, so with one that cannot be seen they are not certain.
-    hidden = cluster.config.get("AccountingStorageEnforce", "none") != "none" and request.qos and not cluster.qoses
+    def lifted(flag: str | None) -> bool | None:
+        return bool(flag) and cluster.may_lift(str(flag), request.account, request.qos, partition)
+
     for resource, need, most, lifted_by in (
         ("time", request.time, partition.max_time, "PartitionTimeLimit"),
         ("node", request.nodes, partition.max_nodes, "PartitionMaxNodes"),
         ("cpu", request.cpus, partition.max_cpus, None),
         ("mem", request.mem, partition.max_mem or None, None),
     ):
-        if most is not None and _is_over(resource, need, most) and lifted_by not in flags:
+        if most is not None and _is_over(resource, need, most) and not lifted(lifted_by):
             scope = " on a node" if resource in ("cpu", "mem") else ""
             limit = f"the limit of {amount(resource, most)}{scope} in partition {partition.name}"
             text = f"{amount(resource, need or 0)} is over {limit}."
             change = Change(_KEYS[resource], most)
-            yield Obstacle(change.key, text, change, "refused" if hidden and lifted_by else "limit")
+            yield Obstacle(change.key, text, change, "doubt" if lifted(lifted_by) is None else "limit")
     if "nodes" in request.options and "-" not in str(request.options["nodes"]) and request.nodes < partition.min_nodes:
         text = f"partition {partition.name} is for jobs of at least {partition.min_nodes} nodes."
-        if "PartitionMinNodes" not in flags:
+        if lifted("PartitionMinNodes") is False:
             yield Obstacle("nodes", text, Change("nodes", partition.min_nodes), "limit")
 
 
@@ -153,7 +175,9 @@ def _is_over(resource: str, need: int | None, most: int) -> bool:
 def _permissions(request: Request, partition: Partition, cluster: Cluster) -> Iterator[Obstacle]:
     if partition.state in ("INACTIVE", "DRAIN"):
         yield Obstacle("partition", f"partition {partition.name} is {partition.state}, and takes no new jobs.")
-    if not cluster.associations:
+    if not _is_in_a_group(names(partition.record.get("AllowGroups", "ALL"))):
+        yield Obstacle("partition", f"partition {partition.name} is for the groups {partition.record['AllowGroups']}.")
+    if not cluster.associations or not cluster.enforces("associations"):
         return
     mine = [row["Account"] for row in cluster.associations if partition.allows("Accounts", row["Account"])]
     other_account = Change("account", did_you_mean(request.account or "", mine) or mine[0]) if mine else None
@@ -179,6 +203,15 @@ def _permissions(request: Request, partition: Partition, cluster: Cluster) -> It
         yield Obstacle("qos", text, other_qos)
     elif qos and not partition.allows("Qos", qos["Name"]):
         yield Obstacle("qos", f"partition {partition.name} is closed to QOS {qos['Name']}.", other_qos, "policy")
+
+
+def _is_in_a_group(groups: Sequence[str]) -> bool:
+    mine = {os.getgid(), *os.getgroups()}
+    for group in groups:
+        with suppress(KeyError):
+            if group == "ALL" or os.getuid() == 0 or grp.getgrnam(group).gr_gid in mine:
+                return True
+    return False
 
 
 def _policy(request: Request, limits: Sequence[Limit]) -> Iterator[Obstacle]:

@@ -9,7 +9,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from hpckit.advice.wording import listed
+from hpckit.advice.wording import choices
 from hpckit.files import for_display
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
 from hpckit.spec.problems import BadValue, did_you_mean
@@ -18,6 +18,7 @@ from hpckit.spec.project import Source
 _INTERPRETER = re.compile(r"(.*/)?(python[0-9.]*|bash|sh|Rscript|julia|torchrun|deepspeed)")
 # Lines that cannot make a script or move to another folder.
 _HARMLESS = re.compile(r"\s*(#.*|(export|echo|module|ml|ulimit|set|unset|mkdir|nvidia-smi|hostname|date)\b[^>;&|`(]*)?")
+_ACTIVATION = re.compile(r"\s*((source|\.) +\S*(activate|bashrc|conda\.sh)|(conda|mamba|micromamba) activate)[^;&|]*")
 _CONDA_HOMES = [
     f"{root}/{name}" for root in ("~", "/opt") for name in ("miniforge3", "miniconda3", "anaconda3", "conda")
 ]
@@ -27,9 +28,9 @@ def first_script(experiment: Experiment) -> tuple[str, bool] | None:
     """The file that the command starts with, and whether it is run directly. None where that cannot be told."""
     run = experiment.run
     lines = (experiment.setup or "").split("\n") + (run.split("\n") if isinstance(run, str) else [shlex.join(run)])
-    first = next((line for line in lines if not _HARMLESS.fullmatch(line)), "")
+    first = next((line for line in lines if not _HARMLESS.fullmatch(line) and not _ACTIVATION.fullmatch(line)), "")
     try:
-        words = shlex.split(re.split(r"[;&|<>]", first.removesuffix("\\"))[0])
+        words = shlex.split(re.split(r"[;&|<>]", first.removesuffix("\\"))[0], comments=True)
     except ValueError:
         return None
     while words and (words[0] in ("srun", "exec", "time", "env") or re.match(r"\w+=", words[0])):
@@ -82,9 +83,7 @@ def check_environment(experiment: Experiment, source: Source, has_modules: bool)
         return
     known = _ask_for_envs(tool)  # slow, so only before a refusal
     if known is not None and name not in known:
-        guess = did_you_mean(name, known)
-        fix = f"Did you mean {guess}?" if guess else f"Make it first. There are: {listed(known) or 'none'}."
-        raise BadValue(f"there is no conda env called {name}. {fix}")
+        raise BadValue(f"there is no conda env called {name}. {choices(name, known)}")
 
 
 def find_conda() -> str | None:

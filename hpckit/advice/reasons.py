@@ -11,7 +11,7 @@ _FAMILIES = (
     (r"JobH[eo]ld|.*held", "held", "is held"),
     (r"Priority", "priority", "waits behind jobs of higher priority"),
     (r"Resources|Licenses|MpiPortsBusy|NvidiaImex|MaxPoweredUpNodes", "resources", "waits for resources to come free"),
-    (r"BeginTime", "begin_time", "waits for its start time, which Slurm also sets after a requeue"),
+    (r"BeginTime", "begin_time", "waits for its start time"),
     (r"JobArrayTaskLimit", "array_limit", "waits for other tasks of its array to end"),
     (r".*Reserved for maintenance", "maintenance", "would still be running when maintenance begins"),
     (r"Reservation(Deleted|Invalid)|DeadLine", "never_starts", "has a reservation or a deadline that it cannot meet"),

@@ -2,7 +2,6 @@
 
 import re
 import time
-from contextlib import suppress
 
 from hpckit.advice import check
 from hpckit.advice.explanation import Explanation, Subject
@@ -10,7 +9,6 @@ from hpckit.advice.fit import Obstacle
 from hpckit.advice.reasons import family
 from hpckit.advice.wording import Change, describe_limit
 from hpckit.slurm.cluster import Cluster
-from hpckit.slurm.commands import SlurmError
 from hpckit.slurm.limits import Limit
 from hpckit.slurm.partitions import list_reservations
 from hpckit.slurm.request import Request, read_request
@@ -56,15 +54,12 @@ def explain_waiting(subject: Subject, cluster: Cluster | None) -> Explanation:
         limit = _limit_behind(job.reason or "", cluster.limits(request.account, request.qos, partition))
         message += f" The {describe_limit(limit)}." if limit else ""
     advice = _advice(cause, subject, request)
-    if partition and cause in ("maintenance", "nodes_unavailable"):
-        with suppress(SlurmError):
-            if window := check.next_maintenance(list_reservations(), partition, job.time_limit):
-                message += f" {window.name} lasts from {check.clock(window.start)} to {check.clock(window.end)}."
-                cause = "maintenance" if window.is_maintenance else cause
-                shorter = check.time_before(window)
-                advice = (
-                    f"{subject.command('cancel')}; {subject.again(shorter)}" if shorter else subject.command("wait")
-                )
+    blocked = partition if cause in ("maintenance", "nodes_unavailable") else None
+    if window := blocked and check.next_maintenance(list_reservations(), blocked, job.time_limit):
+        message += f" Reservation {window.name} lasts from {check.clock(window.start)} to {check.clock(window.end)}."
+        cause = "maintenance" if window.is_maintenance else cause
+        shorter = check.time_before(window)
+        advice = f"{subject.command('cancel')}; {subject.again(shorter)}" if shorter else subject.command("wait")
     if job.expected_start and time.time() < job.expected_start < time.time() + 360 * 86400:  # a year means "unknown"
         message += f" Slurm expects it to start by {check.clock(job.expected_start)}."
     elif cause in ("priority", "resources") and job.options:
@@ -76,7 +71,7 @@ def _hopeless(request: Request, cluster: Cluster, cause: str) -> Obstacle | None
     """The job is queued, so what Slurm would have refused counts only if Slurm's reason agrees."""
     agrees = cause in ("never_starts", "not_permitted")
     found = check.in_the_way(request, cluster) if request.partitions else []
-    return next((obstacle for obstacle in found if agrees or obstacle.kind != "refused"), None)
+    return next((obstacle for obstacle in found if agrees or (obstacle.kind in ("limit", "policy"))), None)
 
 
 def _limit_behind(reason: str, limits: list[Limit]) -> Limit | None:

@@ -1,10 +1,11 @@
 """Amounts and settings, spelled for a message."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from hpckit.script.directives import slurm_memory, slurm_time
 from hpckit.slurm.limits import Limit
+from hpckit.spec.problems import did_you_mean
 from hpckit.spec.units import describe_bytes, describe_duration, plural
 
 _SCOPES = {"PerNode": "on a node", "PU": "for each user", "PA": "for each account"}
@@ -47,10 +48,14 @@ class Change(NamedTuple):
         return f"--{option}={slurm_time(self._n) if self.key == 'time' else self.text}"
 
 
+def flag_for(key: str) -> str:
+    return _HAS_FLAG.get(key, f"--{key}")
+
+
 def amount(resource: str, number: int) -> str:
     """`resource` is one of Slurm's TRES, or `time` or `jobs`."""
     if resource == "time":
-        return describe_duration(number)
+        return describe_duration(number) if number else "unlimited time"
     if resource == "mem":
         return describe_bytes(number * 1024**2)
     if resource.startswith("gres/gpu") and resource[8:9] in ("", ":"):
@@ -71,3 +76,9 @@ def describe_limit(limit: Limit) -> str:
 def listed(words: Iterable[str], most: int = 8) -> str:
     unique = list(dict.fromkeys(words))
     return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+
+
+def choices(word: str, known: Collection[str]) -> str:
+    """The nearest of the known words, and all of them."""
+    guess = did_you_mean(word, known)
+    return (f"Did you mean {guess}? " if guess else "") + f"There are: {listed(known) or 'none'}."

@@ -1,6 +1,7 @@
 """The checks on a draft that `--no-check` skips: against the disk, and against the cluster."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,35 +9,51 @@ from hpckit.advice import programs, storage
 from hpckit.advice.check import Checker, way_out
 from hpckit.advice.wording import Change
 from hpckit.api.drafts import Draft
-from hpckit.runs.batch import ANY, log_path
+from hpckit.runs.batch import ANY, Batch, log_path
+from hpckit.runs.store import Warn
 from hpckit.slurm.request import read_request
 from hpckit.slurm.sbatch import Trial
 from hpckit.slurm.site import makes_log_folders
 from hpckit.spec import sbatch_options
 from hpckit.spec.experiment import Experiment, resolve_path
 from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.project import Source
 from hpckit.staging.listing import Listing
 
 
 def check_files(draft: Draft, is_frozen: bool, problems: Problems) -> None:
     experiment = draft.experiment
     if draft.existing:
-        if not os.path.isdir(folder := draft.existing.batch["workdir"]):
-            problems.add(
-                where(experiment, "chdir"), f"there is no folder {folder}, so Slurm would run the job in /tmp."
-            )
-        for option, pattern in zip(("output", "error"), draft.existing.batch["logs"], strict=False):
-            if ANY in os.path.dirname(log_path(pattern, draft.existing.batch, None)) and not makes_log_folders():
-                text = (
-                    "this Slurm makes no folder for a log, and this one's name is not known yet. Move %j to the file."
-                )
-                problems.add(where(experiment, option), text)
+        _check_existing(draft, draft.existing.batch, draft.existing.text, problems)
         return
     if not is_frozen:
         with problems.at(experiment.where("run")):
             programs.check_script(experiment, draft.source)
     with problems.at(experiment.where("venv") or experiment.where("conda")):
         programs.check_environment(experiment, draft.source, bool(experiment.modules or draft.site.modules))
+
+
+def _check_existing(draft: Draft, batch: Batch, text: str, problems: Problems) -> None:
+    experiment, folder = draft.experiment, Path(batch["workdir"])
+    if not os.path.isdir(folder):
+        problems.add(where(experiment, "chdir"), f"there is no folder {folder}, so Slurm would run the job in /tmp.")
+        return
+    for option, pattern in zip(("output", "error"), batch["logs"], strict=False):
+        log = Path(log_path(pattern, batch, None))
+        with problems.at(where(experiment, option)):
+            if ANY in str(log.parent) and not makes_log_folders():
+                raise BadValue(
+                    "this Slurm makes no folder for a log, and this one's is not known yet. Move %j to the file."
+                )
+            if os.path.isdir(log):
+                raise BadValue(f"{log} is a folder. Name a file in it, such as {pattern.rstrip('/')}/%j.out.")
+            if not os.access(log, os.W_OK) and not os.access(parent := storage.nearest_folder(log.parent), os.W_OK):
+                raise BadValue(
+                    f"the job would die without a log, as you cannot write to {parent}. Choose another folder."
+                )
+    if re.match(r"#!.*\b(ba|z|k)?sh\b", text):
+        with problems.at(experiment.where("file")):
+            programs.check_script(Experiment("", text), Source(folder, folder))
 
 
 def check_frozen(draft: Draft, listing: Listing, problems: Problems) -> None:
@@ -61,14 +78,18 @@ def check_on_cluster(draft: Draft, checker: Checker, try_out: Callable[[], Trial
             place = (
                 where(experiment, obstacle.key) if index == 0 else f"{experiment.where('file')}, component {index + 1}"
             )
-            fix = way_out(obstacle, () if number or index else verdict.elsewhere, _speller(draft, place))
-            text = obstacle.text if obstacle.kind == "refused" else f"{obstacle.text[:-1]}, so it would wait for ever."
+            fix = way_out(obstacle, () if number or index else verdict.elsewhere, _speller(draft))
+            text = (
+                obstacle.text
+                if obstacle.kind == "unless_accepted"
+                else f"{obstacle.text[:-1]}, so it would wait for ever."
+            )
             problems.add(place, f"{text} {fix}".rstrip())
         if verdict.obstacles and verdict.site_says:
             problems.add("", f"The site says:\n{verdict.site_says}")
 
 
-def check_visible(draft: Draft, root: Path, problems: Problems) -> None:
+def check_visible(draft: Draft, root: Path, problems: Problems, warn: Warn) -> None:
     """What the job needs from the login node's disks, that a compute node has its own of."""
     experiment, source = draft.experiment, draft.source
     if local := storage.node_local_root(root):
@@ -78,7 +99,10 @@ def check_visible(draft: Draft, root: Path, problems: Problems) -> None:
     needed: dict[str, Path | None] = {}
     if batch := draft.existing and draft.existing.batch:
         log = Path(log_path(batch["logs"][0], batch, "0").replace(ANY, "")).parent
-        needed = {"chdir": Path(batch["workdir"]), "output": None if log.is_relative_to(batch["workdir"]) else log}
+        if storage.node_local_root(Path(batch["submit_dir"])):
+            needed["chdir"] = Path(batch["workdir"])
+        elif local := storage.node_local_root(log):  # the script names it, so it may be meant
+            warn(f"{where(experiment, 'output')}: the log goes to the node's own {local}, where hpckit cannot read it.")
     else:
         try:
             needed["venv" if experiment.venv else "conda"] = programs.environment_folder(experiment, source, True)
@@ -102,13 +126,16 @@ def where(experiment: Experiment, key: str) -> str:
     return own or next(filter(None, spelled), "") or experiment.where("file") or "the request"
 
 
-def _speller(draft: Draft, place: str) -> Callable[[Change], str]:
+def _speller(draft: Draft) -> Callable[[Change], str]:
     """A way out is written as the setting was: as a flag, or as a line of the file."""
-    in_a_file = not draft.existing and place.rpartition(":")[2].isdecimal()
 
     def spell(change: Change) -> str:
-        if change.has_flag and not in_a_file:
+        if change.has_flag and (change.key in draft.overrides.keys or not draft.source.file):
             return change.as_flag()
-        return f"#SBATCH {change.as_sbatch_option()}" if draft.existing else change.as_key()
+        if not draft.existing:
+            return change.as_key()
+        option = change.as_sbatch_option()
+        own = next((name for name in ("gpus-per-node", "gpus") if name in draft.experiment.sbatch), None)
+        return option.replace("--gres=gpu:", f"--{own}=") if own else option
 
     return spell

@@ -25,6 +25,7 @@ class Draft(NamedTuple):
     experiment: Experiment
     source: Source
     site: Site
+    overrides: Overrides
     existing: "Existing | None" = None
 
     @property
@@ -65,7 +66,7 @@ def load_drafts(
     """After files, `command` is the arguments of a script."""
     if not files:
         experiment, source = load.load_command(command, overrides, problems, config.defaults)
-        return [Draft(experiment, source, site_settings(config.defaults, source.project, problems))]
+        return [Draft(experiment, source, site_settings(config.defaults, source.project, problems), overrides)]
     drafts = []
     for file in files:
         with problems.at():
@@ -75,17 +76,19 @@ def load_drafts(
 
 def redraft(run: Run, overrides: Overrides, config: Config, problems: Problems, progress: Progress) -> Draft:
     site = site_settings(config.defaults, run.source.project, problems)
+    earlier = run.record
+    all_flags = Overrides(
+        {**earlier.get("flags", {}), **overrides.keys}, [*earlier.get("assignments", []), *overrides.assignments]
+    )
     if run.batch:
         from hpckit.api.existing import load_script
 
         _refuse_assignments(overrides)
-        batch = run.batch.copy()
-        batch["flags"] = {**batch["flags"], **overrides.keys}
-        experiment, existing = load_script(run.own_script, batch, site, problems, progress)
-        return Draft(experiment, run.source, site, existing)
+        experiment, existing = load_script(run.own_script, run.batch, all_flags.keys, site, problems, progress)
+        return Draft(experiment, run.source, site, all_flags, existing)
     if unknown := run.record["experiment"].keys() - run.experiment.to_json().keys():
         raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
-    return Draft(load.apply(run.experiment, overrides, problems), run.source, site)
+    return Draft(load.apply(run.experiment, overrides, problems), run.source, site, all_flags)
 
 
 def _load(
@@ -99,15 +102,15 @@ def _load(
             source = locate(Path.cwd(), file.resolve())
             site = site_settings(config.defaults, source.project, problems)
             experiment, existing = load_script(
-                file, new_batch(file, arguments, overrides.keys), site, problems, progress
+                file, new_batch(file, arguments), overrides.keys, site, problems, progress
             )
-            return Draft(experiment, source, site, existing)
+            return Draft(experiment, source, site, overrides, existing)
     if arguments:
         raise InputError(
             f"{file}: only an sbatch script takes arguments after `--`. To change a var, use -s VAR=VALUE."
         )
     experiment, source = load.load_file(file, overrides, problems, config.defaults)
-    return Draft(experiment, source, site_settings(config.defaults, source.project, problems))
+    return Draft(experiment, source, site_settings(config.defaults, source.project, problems), overrides)
 
 
 def _refuse_assignments(overrides: Overrides) -> None:

@@ -17,13 +17,26 @@ from hpckit.spec import load, values
 from hpckit.spec.experiment import LOCAL, Experiment
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
+from hpckit.spec.sbatch_options import CLASHES
 from hpckit.spec.site import Site
-from hpckit.spec.text import read_raw_text, with_plain_line_ends
+from hpckit.spec.text import read_raw_text
 from hpckit.spec.units import Gpus
 
 _SUFFIXES = (".sbatch", ".slurm", ".sh", ".bash", ".sub", ".job", ".slrm")
 _UNTRACKABLE = ("wait", "test-only", "wrap", "quiet", "help", "usage", "version")
 _PATHS = ("output", "error", "chdir", "input")
+_READ_BY_SLURM: tuple[str, ...] = (
+    "time",
+    "partition",
+    "nodes",
+    "array",
+    "account",
+    "qos",
+    "constraint",
+    "dependency",
+    "mem",
+)
+_READ_BY_SLURM += tuple(option for options in CLASHES.values() for option in options)
 # A flag replaces every option of the script that says the same in other words.
 _RIVALS = {"mem": ("mem-per-cpu", "mem-per-gpu"), "cpus-per-task": ("cpus-per-gpu",)}
 
@@ -48,22 +61,28 @@ def is_batch_script(path: Path) -> bool:
 
 
 def load_script(
-    file: Path, batch: Batch, site: Site, problems: Problems, progress: Progress
+    file: Path, batch: Batch, flags: Mapping[str, str], site: Site, problems: Problems, progress: Progress
 ) -> tuple[Experiment, Existing]:
-    """`batch` has the flags, the arguments and the folder; the rest of it is filled in."""
-    label, raw = for_display(file), read_raw_text(file)
-    text = with_plain_line_ends(raw)
-    if "\r" in raw:
-        line = raw[: raw.index("\r")].count("\n") + 1
+    """`batch` has the arguments and the folder; the rest of it is filled in."""
+    label, raw = for_display(file), read_raw_text(file, errors="surrogateescape")
+    text = raw.replace("\r\n", "\n")
+    if text != raw:
+        line = raw[: raw.index("\r\n")].count("\n") + 1
         progress.warn(f"{label}:{line}: Slurm refuses Windows line ends (CRLF). hpckit submits a copy without them.")
     if not re.match(r"#![ \t]*\S", text) or "\0" in text:
         raise InputError(f"{label}:1: Slurm needs a text file that names its interpreter. Start it with #!/bin/bash.")
     script = read_batch_script(text, label, problems)
     _point_out_slips(script, label, problems, progress)
 
-    flagged = load.apply(Experiment("job", ""), Overrides(batch["flags"]), problems)
+    flagged = load.apply(Experiment("job", ""), Overrides(flags), problems)
     own: dict[str, str | bool] = {name: directive.value for name, directive in script.components[0].items()}
-    command_line = _command_line(flagged, batch, own, site)
+    command_line = _command_line(flagged, flags, batch, own, site)
+    if flagged.cpus and read_request({**own, "cpus-per-task": "1"}).total_cpus > read_request(own).nodes:
+        problems.add(
+            "--cpus", f"it counts for a node, and {label} has several tasks. Change its --cpus-per-task instead."
+        )
+    if flagged.gpus and "gpus-per-task" in own:
+        problems.add("--gpu", f"it counts for a node, and {label} has --gpus-per-task. Change that instead.")
     replaced = {rival for name in command_line for rival in _RIVALS.get(name, ())}
     options = {name: value for name, value in own.items() if name not in replaced} | command_line
     others = [{name: directive.value for name, directive in part.items()} for part in script.components[1:]]
@@ -78,7 +97,7 @@ def load_script(
     gpus = next((Gpus(number, kind or None) for kind, number in request.gpus.items()), None)
     origins = {f"sbatch.{name}": f"{label}:{directive.line}" for name, directive in script.components[0].items()}
     experiment = Experiment(
-        name=values.name_from(job_name if "job-name" in own or "name" in batch["flags"] else Path(job_name).stem),
+        name=values.name_from(job_name if "job-name" in own or "name" in flags else Path(job_name).stem),
         run=(batch["file_name"], *batch["arguments"]),
         partition=flagged.partition or ",".join(request.partitions) or None,
         nodes=request.nodes,
@@ -93,12 +112,11 @@ def load_script(
     return experiment, Existing(text, _header_without(replaced, script), [options, *others], command_line, batch)
 
 
-def new_batch(file: Path, arguments: Sequence[str], flags: Mapping[str, str]) -> Batch:
+def new_batch(file: Path, arguments: Sequence[str]) -> Batch:
     here = os.getcwd()
     return Batch(
         file_name=file.name,
         arguments=list(arguments),
-        flags=dict(flags),
         submit_dir=here,
         workdir=here,
         job_name="",
@@ -107,15 +125,17 @@ def new_batch(file: Path, arguments: Sequence[str], flags: Mapping[str, str]) ->
     )
 
 
-def _command_line(flagged: Experiment, batch: Batch, own: Options, site: Site) -> dict[str, str | bool]:
+def _command_line(
+    flagged: Experiment, flags: Mapping[str, str], batch: Batch, own: Options, site: Site
+) -> dict[str, str | bool]:
     spelling = next((name for name in ("gpus-per-node", "gpus", "gres") if name in own), site.gpu_option)
     options = options_for(flagged, Site(gpu_option=spelling, omit=("no-requeue",)))
     if flagged.gpus and not flagged.gpus.number and spelling in own:
         options[spelling] = "none" if spelling == "gres" else "0"
     if flagged.partition == LOCAL:
         options.pop("partition", None)
-    if "name" in batch["flags"] or "job-name" not in own:  # Slurm would name it after hpckit's wrapper
-        options["job-name"] = flagged.name if "name" in batch["flags"] else batch["file_name"]
+    if "name" in flags or "job-name" not in own:  # Slurm would name it after hpckit's wrapper
+        options["job-name"] = flagged.name if "name" in flags else batch["file_name"]
     return options
 
 
@@ -143,11 +163,11 @@ def _point_out_slips(script: BatchScript, label: str, problems: Problems, progre
             fix = " Write the value out" + (
                 ", or use %u for the user and %j for the job." if name in _PATHS[:2] else "."
             )
-            # In a file's name or a label, the text is only ugly. Anywhere else the job is refused, or dies with no log.
+            # In a file's name or a label, the text is only ugly. In a folder or a resource, the job is lost.
             in_folder = name in _PATHS and variable in (
                 str(directive.value) if name == "chdir" else os.path.dirname(str(directive.value))
             )
-            if in_folder or name not in (*_PATHS, "job-name", "comment", "mail-user", "export"):
+            if in_folder or name in _READ_BY_SLURM:
                 problems.add(where, said + fix)
             else:
                 progress.warn(f"{where}: {said}{fix}")

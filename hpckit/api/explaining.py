@@ -30,6 +30,9 @@ def explain(typed: str | None, progress: Progress) -> tuple[Subject, Explanation
         if not (typed and details.JOB_ID.fullmatch(typed) and has_slurm()):
             raise
         subject = Subject(_any_job(typed))
+        with suppress(NoSuchRun):  # one task of a run
+            run = find_run(store, typed.partition("_")[0])
+            subject = subject._replace(run=run) if subject.job.command == str(run.script) else subject
         return subject, _explain(subject, ask_slurm=True)
     status = tracking.statuses(store, [run], progress)[run.id]
     return Subject(details_of(run, status), run), explain_run(run, status)
@@ -39,13 +42,13 @@ def explain_run(run: Run, status: Status, ask_slurm: bool = True) -> Explanation
     job = details_of(run, status)
     ask_slurm = ask_slurm and run.record["scheduler"] == "slurm" and bool(run.job_id)
     with suppress(SlurmError):
-        if ask_slurm and (known := _job_of(run, status)):
+        if ask_slurm and (known := _job_of(run, job.id, status)):
             # The run knows best how it ended, and Slurm what it was given.
             ours = {key: getattr(job, key) for key in ("state", "exit_code", "cancelled_by", "elapsed")}
             ours["reason"] = job.reason if status.finished else None
             ours["logs"] = None if known.id != job.id and known.logs else job.logs
             job = known._replace(**{key: value for key, value in ours.items() if value is not None})
-    return _without_secrets(_explain(Subject(job, run), ask_slurm and not run.record["sent_to"]), run)
+    return _explain(Subject(job, run, _secrets_of(run)), ask_slurm and not run.record["sent_to"])
 
 
 def _explain(subject: Subject, ask_slurm: bool) -> Explanation:
@@ -53,7 +56,13 @@ def _explain(subject: Subject, ask_slurm: bool) -> Explanation:
     if job.state in FINISHED_STATES:
         needs_limits = job.state not in ("COMPLETED", "CANCELLED")
         return explain_end(subject, _cluster(fresh=False) if ask_slurm and needs_limits else None)
-    if job.state == "PENDING":
+    if job.state in ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"):
+        return Explanation("held", f"{subject.label} is held ({job.state}).", f"scontrol release {job.id}")
+    if job.state in ("SUSPENDED", "STOPPED"):
+        return Explanation(
+            "suspended", f"{subject.label} is suspended, and goes on when Slurm resumes it.", subject.command("wait")
+        )
+    if job.state in ("PENDING", "REQUEUED"):
         return explain_waiting(subject, _cluster(fresh=True) if ask_slurm else None)
     where = f" on {job.nodes}" if job.nodes else ""
     return Explanation("running", f"{subject.label} is {job.state.lower()}{where}.", subject.command("logs -f"))
@@ -65,9 +74,9 @@ def _cluster(fresh: bool) -> Cluster | None:
     return None
 
 
-def _job_of(run: Run, status: Status) -> Details | None:
+def _job_of(run: Run, job_id: str, status: Status) -> Details | None:
     """None also if the id has gone to some other job since."""
-    job = _look_up(str(run.job_id), run.record["sent_to"], status.finished)
+    job = _look_up(job_id, run.record["sent_to"], status.finished)
     return job if job and comparable_path(job.workdir or "") == comparable_path(str(run.start_dir)) else None
 
 
@@ -106,16 +115,7 @@ def _likely_logs(job: Details) -> list[str]:
     )
 
 
-def _without_secrets(explanation: Explanation, run: Run) -> Explanation:
-    """A program may have put one into its error."""
-    secrets: dict[str, str] = {}
+def _secrets_of(run: Run) -> dict[str, str]:
     with suppress(HpckitError):
-        secrets = searchable(find_secrets(run.experiment, run.source, Problems(), required=False))
-
-    def hidden(text: str) -> str:
-        for name, value in secrets.items():
-            text = text.replace(value, f"${name}")
-        return text
-
-    cause, message, advice, excerpt = explanation
-    return Explanation(cause, hidden(message), hidden(advice), [hidden(line) for line in excerpt])
+        return searchable(find_secrets(run.experiment, run.source, Problems(), required=False))
+    return {}

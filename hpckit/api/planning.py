@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpckit.advice import storage
-from hpckit.advice.check import Checker
+from hpckit.advice.check import Checker, lasting_refusal
 from hpckit.advice.shell_text import check_text
 from hpckit.api import Progress, checking
 from hpckit.api.describing import describe_code
@@ -131,7 +131,7 @@ class Planner:
             try_out = functools.cache(lambda: scheduler.rehearse(draft.stub(), launch))
             checking.check_on_cluster(draft, self._checker, try_out, problems)
             if not self._nodes_are_here():
-                checking.check_visible(draft, self.store.root, problems)
+                checking.check_visible(draft, self.store.root, problems, self.progress.warn)
         return Plan(self.store, draft, scheduler, launch)
 
     def _nodes_are_here(self) -> bool:
@@ -142,7 +142,8 @@ class Planner:
         # With one job, the submit is its own test. With more, none may be queued if Slurm would refuse another.
         if self.options.thorough or (len(plans) > 1 and self.options.check and not self.options.dry_run):
             for plan in plans:
-                if refusal := plan.scheduler.rehearse(plan.draft.stub(), plan.launch).refusal:
+                trial = plan.scheduler.rehearse(plan.draft.stub(), plan.launch)
+                if refusal := trial.refusal and lasting_refusal(trial, self._checker.cluster):
                     self.problems.add(plan.draft.experiment.where("file"), f"Slurm refuses the job:\n{refusal}")
         self.problems.raise_if_any()
         if self.options.check and (shortage := storage.shortage(self.store.root)):

@@ -33,8 +33,8 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
     if draft.existing:
         raise InputError(f"{file}: `doctor --job` takes an experiment file, not a script. Use -p and --gpu instead.")
     script = Path(importlib.import_module("hpckit.sbatch_templates").__path__[0], "probe.sh").read_text()
-    port = hub.port or (80 if hub.scheme == "http" else 443)
-    address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": hub.hostname or "", "PROBE_PORT": str(port)}
+    host, _, port = hub.netloc.partition(":")
+    address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": host, "PROBE_PORT": port or hub.scheme}
     experiment = replace(draft.experiment, name="doctor", run=script, vars={**draft.experiment.vars, **address})
     experiment = replace(experiment, nodes=None, time=experiment.time if "time" in overrides.keys else _SECONDS)
     source = draft.source

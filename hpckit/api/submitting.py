@@ -94,6 +94,8 @@ def _record(plan: Plan) -> Record:
         experiment=plan.draft.experiment.to_json(),
         code=plan.code,
         batch=plan.draft.existing.batch if plan.draft.existing else None,
+        flags=dict(plan.draft.overrides.keys),
+        assignments=list(plan.draft.overrides.assignments),
         rerun_of=plan.rerun_of,
         after=[run.id for run in plan.launch.after],
         outcome=None,
@@ -101,7 +103,7 @@ def _record(plan: Plan) -> Record:
 
 
 def _script(plan: Plan, folder: Path, create: bool) -> str:
-    experiment, source, site, existing = plan.draft
+    experiment, source, site, _, existing = plan.draft
     if existing:
         command = [*existing.interpreter, str(folder / OWN_SCRIPT_NAME), *existing.batch["arguments"]]
         return render_wrapper(folder, EVENTS_NAME, existing.batch["file_name"], existing.header, command)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpckit.advice.availability import Supply, by_partition, fits_now, supplies
 from hpckit.advice.fit import obstacles
-from hpckit.advice.wording import describe_limit, listed
+from hpckit.advice.wording import choices, describe_limit
 from hpckit.api import Progress
 from hpckit.api.describing import timestamp
 from hpckit.api.tracking import open_store
@@ -14,10 +14,9 @@ from hpckit.errors import HpckitError, InputError
 from hpckit.slurm.cluster import Cluster, load_cluster
 from hpckit.slurm.details import waiting_jobs
 from hpckit.slurm.nodes import Node, list_nodes
-from hpckit.slurm.partitions import Partition
+from hpckit.slurm.partitions import Partition, list_reservations
 from hpckit.slurm.site import has_slurm
 from hpckit.spec.experiment import LOCAL
-from hpckit.spec.problems import did_you_mean
 
 Row = dict[str, Any]
 
@@ -42,9 +41,7 @@ class Survey:
         if not groups:
             raise HpckitError("Slurm shows no nodes. The site may hide them, so what is free is unknown.")
         if partition and partition not in groups:
-            guess = did_you_mean(partition, groups)
-            hint = f"Did you mean {guess}?" if guess else f"There are: {listed(groups)}."
-            raise InputError(f"There is no partition {partition}. {hint}")
+            raise InputError(f"There is no partition {partition}. {choices(partition, groups)}")
         hidden = {name for name, known in self.partitions.items() if known.record.get("Hidden") == "YES"}
         in_order = dict.fromkeys(name for name in (*self.partitions, *groups) if name in groups and name not in hidden)
         self.groups = {name: groups[name] for name in ([partition] if partition else in_order)}
@@ -61,7 +58,7 @@ class Survey:
                 rows.append(
                     {
                         "node": node.name,
-                        "partition": ",".join(node.partitions),
+                        "partitions": node.partitions,
                         "state": node.state,
                         "gpu_type": None if kind is None else kind or "gpu",
                         "gpus_total": 0 if kind is None else node.gpus[kind],
@@ -74,6 +71,7 @@ class Survey:
 
     def for_request(self, flags: Mapping[str, str], progress: Progress) -> list[Row]:
         """A row for each partition, the soonest first. `start` is null where it is unknown, or never."""
+        from hpckit.advice.check import lasting_refusal, next_maintenance
         from hpckit.api.drafts import load_drafts
         from hpckit.schedulers.base import Launch
         from hpckit.schedulers.choose import open_scheduler
@@ -85,7 +83,7 @@ class Survey:
         problems = Problems()
         config = load_config(problems)
         scheduler = open_scheduler(LOCAL if self.is_local else "slurm", open_store(), progress.warn)
-        rows, trials = [], 0
+        rows, trials, reservations = [], 0, [] if self.is_local else list_reservations()
         for name, nodes in self.groups.items():
             (draft,) = load_drafts([], ["true"], Overrides({**flags, "partition": name}), config, problems, progress)
             problems.raise_if_any()
@@ -93,13 +91,15 @@ class Survey:
             problems.raise_if_any()
             request, partition = read_request(draft.components()[0]), self.partitions.get(name)
             found = obstacles(request, partition, self.cluster) if partition and self.cluster else []
+            found = [obstacle for obstacle in found if obstacle.kind != "doubt"]
             problem, start = found[0].text if found else None, None
             if not found and (not partition or partition.state == "UP"):
-                if not (self.waiting or {}).get(name) and fits_now(request, nodes):
+                window = partition and next_maintenance(reservations, partition, request.time or partition.max_time)
+                if not window and not (self.waiting or {}).get(name) and fits_now(request, nodes):
                     start = time.time()
                 elif (trials := trials + 1) <= _MOST_TRIALS:
                     trial = scheduler.rehearse(draft.stub(), Launch({}, site=draft.site))
-                    problem, start = trial.refusal, trial.start
+                    problem, start = lasting_refusal(trial, self.cluster), trial.start
             wanted = [s for s in self._supplies(name, nodes) if set(request.gpus) <= {"", s.gpu_type}]
             best = max(wanted or self._supplies(name, nodes), key=lambda supply: supply.gpus_free or 0)
             wait = None if start is None else max(0, round(start - time.time()))
@@ -121,7 +121,9 @@ class Survey:
         limits = self.cluster.limits(None, None, partition) if self.cluster and partition else []
         times = [limit.amount for limit in limits if limit.resource == "time" and limit.column == "MaxWall"]
         times += [partition.max_time] if partition and partition.max_time else []
-        relevant = (limit for limit in limits if limit.resource.startswith("gres/gpu" if supply.gpu_type else "cpu"))
+        relevant = (
+            limit for limit in limits if limit.resource.startswith(("jobs", "gres/gpu" if supply.gpu_type else "cpu"))
+        )
         return {
             "partition": name,
             **supply._asdict(),
@@ -129,6 +131,6 @@ class Survey:
             "state": partition.state if partition else None,
             "preemptible": bool(partition and partition.preemptible),
             "max_time_seconds": min(times, default=None),
-            "limits": [describe_limit(limit) for limit in relevant],
+            "limits": [{**limit._asdict(), "text": describe_limit(limit)} for limit in relevant],
             "jobs_waiting": None if self.waiting is None else self.waiting.get(name, 0),
         }

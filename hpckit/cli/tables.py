@@ -50,7 +50,7 @@ def nodes(rows: Sequence[Row]) -> Table:
     return [("NODE", "PARTITIONS", "STATE", "GPU", "FREE", "CPUS", "MEMORY")] + [
         (
             row["node"],
-            row["partition"],
+            ",".join(row["partitions"]),
             row["state"],
             row["gpu_type"] or "-",
             _free(row),
@@ -104,4 +104,4 @@ def _notes(row: Row) -> list[str]:
         f"{row['gpus_out_of_service']} down, drained or reserved": row["gpus_out_of_service"]
         and row["state"] in ("UP", None),
     }
-    return [note for note, applies in notes.items() if applies] + list(row["limits"])
+    return [note for note, applies in notes.items() if applies] + [limit["text"] for limit in row["limits"]]

@@ -23,6 +23,8 @@ def why(typed: str | None, as_json: bool) -> None:
     subject, explanation = explain(typed, output.Terminal())
     if as_json:
         run, job = subject.run, subject.job
-        output.print_json({"id": run.id if run else job.id, "state": job.state, **explanation._asdict()})
+        output.print_json(
+            {"id": run.id if run else None, "job_id": job.id or None, "state": job.state, **explanation._asdict()}
+        )
     else:
         output.print_explanation(explanation)

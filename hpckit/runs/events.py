@@ -1,7 +1,8 @@
 """What a job notes about itself, as lines of `EPOCH KIND WORDS...`.
 
 The script notes `start JOB NODE`, `signal NAME` and `exit CODE`. The local scheduler adds `wait REASON` and
-`end STATE [REASON]`, and `hpckit cancel` adds `cancel USER`. All tasks of an array write to the one file.
+`end STATE [REASON]`, and `hpckit cancel` adds `cancel USER`. A task of an array ends its lines with
+`task=INDEX:ITS_OWN_JOB_ID`.
 """
 
 import time
@@ -10,36 +11,49 @@ from typing import NamedTuple
 
 from hpckit.runs.status import Status
 
+_KILLED_BY_TERM = 143
+
 
 class Event(NamedTuple):
     time: int
     words: list[str]
 
 
-class Events:
-    """The last event of each kind. For an array: its first start, and an exit with a failure if there is one."""
+class Task(NamedTuple):
+    number: str
+    job_id: str
+    exit_code: int | None  # None while it runs, and if it died without a word
 
-    def __init__(self, path: Path, is_array: bool = False) -> None:
+
+class Events:
+    """The last attempt's events. Of an array, those of the task that tells most: see `tasks`."""
+
+    def __init__(self, path: Path, is_own_script: bool = False) -> None:
         try:
             text = path.read_text(errors="replace")
         except OSError:
             text = ""
-        self._last: dict[str, Event] = {}
-        running = 0
+        self._is_own_script = is_own_script
+        self._by_task: dict[str, dict[str, Event]] = {"": {}}
         for line in text.split("\n")[:-1]:  # a line without its end is still being written
             words = line.split()
             if len(words) < 3 or not words[0].isdecimal():
                 continue
-            kind, event = words[1], Event(int(words[0]), words[2:])
-            running += (kind == "start") - (kind == "exit")
-            if kind == "start" and not is_array:  # a requeue: how the attempt before it ended does not count
-                self._last.pop("exit", None)
-                self._last.pop("signal", None)
-            if is_array and kind in self._last and (kind == "start" or event.words == ["0"]):
-                event = self._last[kind] if kind == "start" else self._last[kind]._replace(time=event.time)
-            self._last[kind] = event
-        if is_array and running > 0 and self.exit_code == 0:
-            del self._last["exit"]
+            task = words.pop().removeprefix("task=") if words[-1].startswith("task=") else ""
+            events = self._by_task.setdefault(task, {})
+            if words[1] == "start":  # after a requeue, how the attempt before ended does not count
+                events.pop("exit", None)
+                events.pop("signal", None)
+            events[words[1]] = Event(int(words[0]), words[2:])
+        first = next(iter(self.tasks), None)
+        self._last = (self._by_task[f"{first.number}:{first.job_id}"] if first else {}) | self._by_task[""]
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Those that have started: the failed first, then those with no end, then the completed."""
+        named = ((name.partition(":"), events) for name, events in self._by_task.items() if ":" in name)
+        tasks = [Task(number, job_id, _code(events)) for (number, _, job_id), events in named]
+        return sorted(tasks, key=lambda task: (not task.exit_code, task.exit_code == 0, len(task.number), task.number))
 
     def get(self, kind: str) -> Event | None:
         return self._last.get(kind)
@@ -50,9 +64,9 @@ class Events:
 
     @property
     def exit_code(self) -> int | None:
-        """None if the scheduler ended the program, as the code is then not the program's own."""
-        exit_ = self.get("exit")
-        return int(exit_.words[0]) if exit_ and exit_.words[0].isdecimal() and not self.get("signal") else None
+        """None if the scheduler ended the program. A user's own script may ask for TERM, and then exit as it likes."""
+        code = _code(self._last)
+        return None if self.get("signal") and (code == _KILLED_BY_TERM or not self._is_own_script) else code
 
     def status(self, state: str | None = None, reason: str | None = None) -> Status:
         """The status by the job's own account. It cannot tell a job that was killed from one that still runs."""
@@ -65,6 +79,11 @@ class Events:
         if status.finished:
             status = status._replace(exit_code=self.exit_code, ended=end.time if end else None)
         return status
+
+
+def _code(events: dict[str, Event]) -> int | None:
+    word = events["exit"].words[0] if "exit" in events else ""
+    return int(word) if word.isdecimal() else None
 
 
 def note(path: Path, *words: str) -> None:

@@ -56,6 +56,8 @@ class Record(TypedDict):
     experiment: dict[str, Any]
     code: Code | None
     batch: Batch | None  # set, instead of `code`, for an existing sbatch script
+    flags: dict[str, str]  # as typed, by the experiment's key
+    assignments: list[str]  # of -s
     rerun_of: str | None
     after: list[str]
     outcome: dict[str, Any] | None  # the final Status
@@ -115,9 +117,11 @@ class Run:
         return Path(self.batch["workdir"]) if self.batch else self.dir
 
     def logs(self) -> list[Path]:
-        """An existing script on Slurm chooses its own, and may have several."""
+        """An existing script on Slurm chooses its own, and may have several. A failed task's come first."""
         if self.batch and self.record["scheduler"] == "slurm":
-            return [Path(path) for path in find_logs(self.batch, self.job_id)]
+            return [
+                Path(path) for path in find_logs(self.batch, self.job_id, self.events().tasks if self.is_array else [])
+            ]
         return [self.dir / LOG_NAME]
 
     @property
@@ -160,7 +164,7 @@ class Run:
         return Status(**{key: stored[key] for key in Status._fields if key in stored}) if stored else None
 
     def events(self) -> Events:
-        return Events(self.events_file, self.is_array)
+        return Events(self.events_file, is_own_script=bool(self.batch))
 
     def settle(self, status: Status) -> None:
         """Keep the final status, so that no scheduler is asked about this run again."""

@@ -42,9 +42,7 @@ class SlurmScheduler:
                 experiment = replace(experiment, account=os.environ["SBATCH_ACCOUNT"])
                 self.warn(f"The account is {experiment.account}, from SBATCH_ACCOUNT.")
         if stray:
-            self.warn(
-                f"Ignoring {', '.join(stray)}. Set such options in the experiment, or in the config's `defaults`."
-            )
+            self.warn(f"Ignoring {', '.join(stray)}. Set such options with flags, or in the file or the config.")
         return experiment
 
     def is_here(self, run: Run) -> bool:

@@ -40,7 +40,7 @@ def matched_statuses(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, Sta
         if tasks := found.get(run.id):
             if tasks[0].id != run.job_id:  # the submit was killed before it could record the id
                 adopt(run, tasks[0].id)
-            statuses[run.id] = _status(run, _as_one(tasks))
+            statuses[run.id] = _status(run, _as_one(tasks), {job.task for job in tasks})
     return statuses
 
 
@@ -60,7 +60,7 @@ def adopt(run: Run, job_id: str) -> None:
         run.save()
 
 
-def _status(run: Run, job: Job) -> Status:
+def _status(run: Run, job: Job, listed_tasks: set[str]) -> Status:
     status = Status(job.state, partition=job.partition)
     if job.nodes and job.state != "PENDING":
         status = status._replace(nodes=job.nodes, started=job.started)
@@ -69,8 +69,9 @@ def _status(run: Run, job: Job) -> Status:
     # The script's note comes first, as sacct drops the top bit of a code. NFS may not show the note yet.
     events = run.events()
     code = events.exit_code
-    if run.is_array and job.state == "COMPLETED" and (code or events.get("signal")):
-        status = status._replace(state="FAILED")  # in a task that the controller has forgotten by now
+    forgotten = (task for task in events.tasks if f"_{task.number}" not in listed_tasks)
+    if job.state == "COMPLETED" and any(task.exit_code != 0 for task in forgotten):
+        return status._replace(state="FAILED", exit_code=code, ended=job.ended)
     if code is None and job.state in ("COMPLETED", "FAILED"):
         code = job.exit_code
     telling = job.reason in ("DependencyNeverSatisfied", "JobLaunchFailure") or (
@@ -86,7 +87,10 @@ def own_account(run: Run, is_forgotten: bool) -> Status:
         return UNCONFIRMED
     if run.batch and not is_forgotten:  # such a script may have further tasks, or requeue itself
         return events.status("RUNNING" if events.get("start") else "PENDING")
-    return events.status(jobs.state_in_log(last_text(run.log), str(run.job_id)) if events.exit_code != 0 else None)
+    if events.exit_code == 0 and not events.get("signal"):
+        return events.status()
+    job_id = events.tasks[0].job_id if events.tasks else str(run.job_id)
+    return events.status(jobs.state_in_log("\n".join(map(last_text, run.logs()[:2])), job_id))
 
 
 def without_slurm(run: Run) -> Status:

@@ -23,7 +23,7 @@ from hpckit.slurm.site import cluster_name
 
 CACHE_SECONDS = 600
 _CONFIG_KEYS: tuple[str, ...] = ("ClusterName", "AccountingStorageEnforce", "AccountingStorageType", "JobSubmitPlugins")
-_CONFIG_KEYS += ("CliFilterPlugins", "PrivateData", "SLURM_VERSION")
+_CONFIG_KEYS += ("CliFilterPlugins", "SLURM_VERSION")
 
 
 class Shape(NamedTuple):
@@ -59,6 +59,10 @@ class Cluster:
         return "JobSubmitPlugins" in self.config or "CliFilterPlugins" in self.config
 
     @property
+    def keeps_accounts(self) -> bool:
+        return _keeps_accounts(self.config)
+
+    @property
     def is_this_machine(self) -> bool:
         return bool(self.facts["only_this_host"])
 
@@ -79,7 +83,7 @@ class Cluster:
         if not qos and (association := self.association(account, partition)):
             allowed = names(association.get("QOS"))
             qos = association.get("Def QOS") or (allowed[0] if len(allowed) == 1 else "normal")
-        return self.qoses.get((qos or "").lower())
+        return self.qoses.get((qos or ("" if self.enforces("associations") else "normal")).lower())
 
     def limits(self, account: str | None, qos: str | None, partition: Partition) -> list[Limit]:
         if not self.enforces("limits"):
@@ -90,7 +94,22 @@ class Cluster:
         in_order = [row for row in (self.qoses.get(partition.qos or ""), own) if row]
         if "OverPartQOS" in names(own.get("Flags")):
             in_order.reverse()
-        return limits.limits_in_force(in_order, association, association and self._accounts.get(association["Account"]))
+        accounts: list[Record] = []
+        name = association["Account"] if association else None
+        while name and (row := self._accounts.get(name)) and row not in accounts:
+            accounts.append(row)
+            name = row.get(limits.PARENT)
+        return limits.limits_in_force(in_order, association, accounts)
+
+    def may_lift(self, flag: str, account: str | None, qos: str | None, partition: Partition) -> bool | None:
+        """Whether the job's QOS frees it from a partition's limit. None if that cannot be told."""
+        if not self.keeps_accounts:
+            return False
+        if flag in names((self.qos(account, qos, partition) or {}).get("Flags")):
+            return True
+        some_do = any(flag in names(row.get("Flags")) for row in self.qoses.values())
+        is_certain = self.qos(account, qos, partition) and not self.rewrites_jobs
+        return False if self.qoses and (is_certain or not some_do) else None
 
 
 def load_cluster(fresh: bool = False, nodes: Sequence[Node] | None = None) -> Cluster:
@@ -147,10 +166,10 @@ def _fetch(nodes: Sequence[Node] | None) -> dict[str, Any]:
         "qoses": [],
         "associations": [],
     }
-    if config.get("AccountingStorageEnforce", "none") != "none":
+    if _keeps_accounts(config):  # a QOS can lift a limit even where none is enforced
         with suppress(SlurmError, KeyError):  # with the database down, jobs can still be queued
-            user = pwd.getpwuid(os.getuid()).pw_name
-            facts |= {"qoses": limits.fetch_qoses(), "associations": limits.fetch_associations(user)}
+            facts["qoses"] = limits.fetch_qoses()
+            facts["associations"] = limits.fetch_associations(pwd.getpwuid(os.getuid()).pw_name)
     return facts
 
 
@@ -161,3 +180,7 @@ def _unless_hidden(fetch: Callable[[], Any]) -> Any:
         raise
     except SlurmError:
         return None
+
+
+def _keeps_accounts(config: Record) -> bool:
+    return config.get("AccountingStorageType", "").endswith("slurmdbd")

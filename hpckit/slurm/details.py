@@ -12,17 +12,15 @@ from hpckit.slurm.records import Record, megabytes, names, number, read_records,
 JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
 _FIELDS: tuple[str, ...] = (
     "JobID",
-    "JobIDRaw",
     "State",
     "ExitCode",
     "Elapsed",
     "Timelimit",
     "ReqTRES",
-    "MaxRSS",
     "NodeList",
     "Partition",
 )
-_FIELDS += ("User", "JobName", "WorkDir")
+_FIELDS += ("JobName", "WorkDir")
 
 
 class Details(NamedTuple):
@@ -39,7 +37,6 @@ class Details(NamedTuple):
     partition: str | None = None
     expected_start: int | None = None
     dependency: str | None = None
-    user: str | None = None
     workdir: str | None = None
     command: str | None = None  # its script
     logs: Sequence[str] = ()
@@ -80,12 +77,13 @@ def read_job(record: Record) -> Details:
         "qos": record.get("QOS"),
         "constraint": record.get("Features"),
         "nodes": record.get("NumNodes"),
-        "ntasks": record.get("NumTasks"),
+        "ntasks": record.get("NumTasks") if record.get("NumTasks") != "1" else None,
         "cpus-per-task": record.get("CPUs/Task"),
         "gres": record.get("TresPerNode"),
         "gpus": re.sub(r"(gres[:/])?gpu[:=]", "", record.get("TresPerJob", "")),
         "mem": record.get("MinMemoryNode"),
         "mem-per-cpu": record.get("MinMemoryCPU"),
+        "time-min": record.get("TimeMin"),
         "time": record.get("TimeLimit", "0"),
     }
     task = f"{record['ArrayJobId']}_{record['ArrayTaskId']}" if number(record.get("ArrayTaskId")) is not None else None
@@ -102,7 +100,6 @@ def read_job(record: Record) -> Details:
         partition=record.get("Partition"),
         expected_start=number(record.get("StartTime")),
         dependency=record.get("Dependency"),
-        user=record.get("UserId", "").partition("(")[0] or None,
         workdir=record.get("WorkDir"),
         command=record.get("Command"),
         logs=list(dict.fromkeys(record[key] for key in ("StdOut", "StdErr") if key in record)),
@@ -125,7 +122,6 @@ def read_accounts(rows: Sequence[Record]) -> Details | None:
                 mem=tres.get("mem", 0) // (tres.get("node") or 1) or None,
                 nodes=None if row["NodeList"] == "None assigned" else row["NodeList"],
                 partition=row["Partition"],
-                user=row["User"],
                 workdir=row.get("WorkDir"),
                 cancelled_by=number(by),
                 step_out_of_memory=row["JobID"] in starved,

@@ -15,6 +15,7 @@ _ASSOCIATION_FORMAT = (
     "Cluster,Account,User,Partition,QOS,DefaultQOS,MaxWall,MaxTRES,MaxTRESPerNode,MaxTRESMins,MaxJobs,MaxSubmit,"
     "GrpTRES,GrpTRESMins,GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall"
 )
+PARENT = "Par Name"
 
 
 class Limit(NamedTuple):
@@ -29,21 +30,33 @@ def fetch_qoses() -> list[Record]:
 
 
 def fetch_associations(user: str) -> list[Record]:
-    """The user's own, then those of their accounts, whose limits the whole group shares."""
+    """The user's own, then those of their accounts and all above them, whose limits the whole group shares."""
     layout = f"format=DefaultAccount,{_ASSOCIATION_FORMAT}"
     own = read_table(call("sacctmgr", "--parsable2", "show", "user", user, "withassoc", layout))
-    if accounts := ",".join({row["Account"] for row in own if "Account" in row}):
-        query = ("show", "assoc", f"account={accounts}", "user=", f"format={_ASSOCIATION_FORMAT}")
-        return own + [row for row in read_table(call("sacctmgr", "--parsable2", *query)) if "User" not in row]
-    return []
+    rows = (
+        read_table(
+            call("sacctmgr", "--parsable2", "show", "assoc", "user=", f"format={_ASSOCIATION_FORMAT},ParentName")
+        )
+        if own
+        else []
+    )
+    accounts = {(row.get("Cluster"), row.get("Account")): row for row in rows if "User" not in row}
+    above = {}
+    for row in own:
+        key = (row.get("Cluster"), row.get("Account"))
+        while key in accounts and key not in above:
+            above[key] = accounts[key]
+            key = (key[0], accounts[key].get(PARENT))
+    return own + list(above.values())
 
 
 def read_table(text: str) -> list[Record]:
     header, *rows = [line.split("|") for line in text.splitlines() if "|" in line] or [[]]
+    header = [PARENT if name == "ParentName" else name for name in header]  # its spelling varies
     return [{name: cell for name, cell in zip(header, row, strict=False) if cell} for row in rows]
 
 
-def limits_in_force(qoses: Sequence[Record], own: Record | None, account: Record | None) -> list[Limit]:
+def limits_in_force(qoses: Sequence[Record], own: Record | None, accounts: Sequence[Record]) -> list[Limit]:
     """Of several limits of one kind, Slurm applies only the first that is set. `qoses` are in that order."""
     first: dict[tuple[str, str], Limit] = {}
     for row, owner in [*((qos, f"QOS {qos['Name']}") for qos in qoses), *_owned(own)]:
@@ -52,7 +65,11 @@ def limits_in_force(qoses: Sequence[Record], own: Record | None, account: Record
     # The user's row has inherited the account's limits on single jobs, but not those on the group.
     from_qos = {key for key, limit in first.items() if limit.owner.startswith("QOS")}
     shared = [
-        limit for row, owner in _owned(account) for limit in _limits(row, owner) if limit.column.startswith("Grp")
+        limit
+        for account in accounts
+        for row, owner in _owned(account)
+        for limit in _limits(row, owner)
+        if limit.column.startswith("Grp")
     ]
     return [*first.values(), *(limit for limit in shared if (limit.column, limit.resource) not in from_qos)]
 

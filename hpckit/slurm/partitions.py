@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hpckit.slurm.commands import call
+from hpckit.slurm.commands import SlurmError, call
 from hpckit.slurm.records import Record, names, number, read_records, seconds
 
 
@@ -70,5 +70,9 @@ def fetch_partitions() -> list[Record]:
 
 
 def list_reservations() -> list[Reservation]:
-    output = call("scontrol", "--oneliner", "show", "reservation")
+    """Empty if they are hidden."""
+    try:
+        output = call("scontrol", "--oneliner", "show", "reservation")
+    except SlurmError:
+        return []
     return [read_reservation(record) for record in read_records(output, "ReservationName")]

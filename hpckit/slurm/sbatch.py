@@ -41,6 +41,10 @@ class Trial(NamedTuple):
     partition: str | None = None
     start: int | None = None
 
+    @property
+    def found_no_nodes(self) -> bool:
+        return "Requested node configuration is not available" in (self.refusal or "")
+
 
 def sbatch_command(configured: Sequence[str]) -> list[str]:
     if configured:
@@ -115,5 +119,6 @@ def read_reply(exit_code: int, out: str, err: str) -> Reply:
     # A banner may hold a line that is only a number, so two ids, or one from a failed call, prove nothing.
     job = next(iter(jobs)) if len(jobs) == 1 and exit_code == 0 else None
     unreachable = exit_code > 0 and bool(_NEVER_SENT.search(err))
-    refused = 0 < exit_code < 124 and not _REPLY_LOST.search(out + err)  # from 124 up, a wrapper saw it killed
+    was_killed = exit_code < 0 or 124 <= exit_code < 192  # as a wrapper reports it; a bad option is 255
+    refused = exit_code != 0 and not was_killed and not _REPLY_LOST.search(out + err)
     return Reply(job, "\n".join([*others, *err.splitlines()]).strip(), refused, unreachable)

@@ -10,14 +10,10 @@ MAX_BYTES = 1024 * 1024
 
 
 def read_text(path: Path) -> str:
-    return with_plain_line_ends(read_raw_text(path))
+    return read_raw_text(path).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def with_plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_raw_text(path: Path) -> str:
+def read_raw_text(path: Path, errors: str = "strict") -> str:
     """UTF-8, UTF-16 and UTF-32 are read, with or without a BOM."""
     try:
         with open(path, "rb") as file:
@@ -27,7 +23,7 @@ def read_raw_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"{for_display(path)}: is over the limit of 1 MB. Check that this is the right file.")
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{for_display(path)}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

@@ -1,5 +1,7 @@
 """What can never start is refused, and nothing else is."""
 
+import os
+
 import pytest
 from support.site import until
 
@@ -11,7 +13,7 @@ ACCOUNTING = pytest.mark.parametrize("mini", [{"accounting": True}], indirect=Tr
     {
         "time: 5h": "5 hours is over the limit of 4 hours in partition cpu, so it would wait for ever. "
         "Use time: 4h, or -p a800 (up to 3 days)",
-        "time: 0": "Use time: 4h.",
+        "time: 0": "unlimited time is over",
         "gpus: 1": "partition cpu has no GPUs for this job. Use -p a800",
         "gpus: 5\npartition: a800": "more than the 4 of the largest node of partition a800. Use gpus: 4.",
         "gpus: A100:8\npartition: a800": "no A100 GPUs, only a800. Use gpus: a800:4.",
@@ -102,6 +104,26 @@ def test_a_partition_that_is_not_listed_but_that_slurm_takes(slurm):
     slurm.finish("-p", "a800", "--", "true")
 
 
+def test_a_limit_that_a_hidden_qos_may_lift_is_only_a_warning(slurm):
+    slurm.wrap("sacctmgr", "echo 'Access/permission denied' >&2; exit 1")
+    assert (
+        "the job will wait for ever: 5 hours" in slurm.hpckit("submit", "--hold", "--time", "5h", "--", "true").stderr
+    )
+
+
+def test_a_qos_lifts_a_limit_even_where_none_is_enforced(slurm, mini):
+    qos = f"long{os.urandom(4).hex()}"
+    mini.cluster.admin(f"sacctmgr -i add qos {qos} Flags=PartitionTimeLimit", slurm.env["SLURM_CONF"])
+    slurm.write({"exp.yaml": f"run: 'true'\ntime: 5h\nqos: {qos}"})
+    slurm.finish()
+
+
+def test_a_partition_of_another_group(mini):
+    mini.cluster.admin("scontrol update PartitionName=all AllowGroups=colleague")
+    assert "is for the groups colleague. Use -p short" in mini.refused("submit", "--", "true")
+    assert mini.json("avail", "--gpu", "1")[0]["partition"] == "short"
+
+
 def test_a_stale_cache_never_refuses(mini):
     assert "limit of 1 hour" in mini.refused("submit", "-p", "short", "--time", "2h", "--", "true")
     mini.cluster.admin("scontrol update PartitionName=short MaxTime=3:00:00")
@@ -114,6 +136,7 @@ def test_maintenance(mini):
     assert "Maintenance" not in mini.hpckit("submit", "--time", "1h", "--wait", "--", "true").stderr
     assert "Maintenance fix takes nodes of partition all" in mini.hpckit("submit", "--time", "3h", "--", "true").stderr
     until(lambda: mini.json("show")["reason"])
+    assert mini.json("avail", "-p", "all", "--time", "3h")[0]["wait_seconds"] > 7200
     found = mini.json("why")
     assert (found["cause"], "fix lasts from" in found["message"]) == ("maintenance", True)
     mini.sh(found["advice"])
@@ -124,20 +147,23 @@ def test_maintenance(mini):
 def test_limits_of_a_qos_and_an_account(mini):
     mini.cluster.admin(
         "sacctmgr -i modify qos NAME set MaxWall=30 MaxTRESPerUser=gres/gpu=2\n"
-        "sacctmgr -i modify account lab cluster=NAME set GrpTRES=cpu=6 MaxWall=120"
+        "sacctmgr -i modify account lab cluster=NAME set MaxWall=120\n"
+        "sacctmgr -i modify account root cluster=NAME set GrpTRES=cpu=6"
     )
     qos = mini.cluster.name
     for keys, words in {
         f"time: 1h\nqos: {qos}": f"QOS {qos} allows 30 minutes in a job, and this job asks for 1 hour",
         f"gpus: 3\nqos: {qos}": "allows 2 GPUs for each user, and this job asks for 3 GPUs, so it would wait for ever",
         "time: 3h": "account lab allows 2 hours in a job",
-        "cpus: 7": "account lab allows 6 CPUs in all",
+        "cpus: 7": "account root allows 6 CPUs in all",
+        "sbatch: {exclusive: true}": "this job asks for 8 CPUs",
         "account: labb": "you have no account labb, only lab. Use account: lab.",
         "qos: fast": "account lab has no QOS fast",
     }.items():
         mini.write({"exp.yaml": f"run: 'true'\n{keys}"})
         message = mini.refused("submit")
-        assert (message[:11], words in message) == ("exp.yaml:2:", True), message
+        assert words in message
+        assert message.startswith("exp.yaml: " if "exclusive" in keys else "exp.yaml:2: ")
     mini.write({"exp.yaml": "run: 'true'\ngpus: 3\ntime: 2h\ncpus: 6"})
     mini.finish()
     assert mini.json("avail")[0]["max_time_seconds"] == 7200

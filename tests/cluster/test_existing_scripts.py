@@ -58,6 +58,66 @@ def test_slips_are_named_with_their_lines(slurm):
     assert "Move %j to the file" in slurm.refused("submit", "job.sh")
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    {
+        "#SBATCH --partiton=cpu": "unrecognized option",
+        "#SBATCH -t 9:00:00": "Use --time=04:00:00",
+        "#SBATCH -p a800 --gpus-per-node=8": "Use --gpus-per-node=4.",
+        "#SBATCH -N1 --ntasks-per-node=8 -c 8": "of partition cpu. `hpckit avail`",
+        "#SBATCH -o /usr/x.out": "cannot write to /usr",
+        "#SBATCH -o .": "is a folder",
+        "module load x\nsource venv/bin/activate\npython3 gone.py": "there is no gone.py",
+    }.items(),
+    ids=range(7),
+)
+def test_check_and_submit_refuse_alike(slurm, line, words):
+    slurm.write({"job.sh": script(line)})
+    assert all(words in slurm.refused(command, "job.sh") for command in ("check", "submit"))
+
+
+def test_what_sbatch_takes_is_taken_unchanged(slurm):
+    slurm.write({"job.sh": script("#SBATCH --wckey=$USER", "# caf\xe9", 'printf "a\rb" | wc -l').encode("latin-1")})
+    assert slurm.finish("job.sh")["text"] == "0\n"
+    slurm.write({"job.sh": script("#SBATCH -D /tmp -o /dev/null", "true")})
+    slurm.finish("job.sh")
+
+
+@pytest.mark.parametrize(("reach", "name"), [("--full", "USR1"), ("--full", "TERM"), ("--batch", "ALRM")])
+def test_a_signal_arrives_once(slurm, reach, name):
+    loop = "until [[ -e go ]]; do sleep 0.1 & wait; done; true"
+    slurm.write({"job.sh": script(f"trap 'echo caught' {name}", "trap 'touch go' USR2", "echo started", loop)})
+    run = slurm.submit("job.sh")
+    slurm.logged(run, "started")
+    slurm.call("scancel", reach, f"--signal={name}", run["job_ids"][0])
+    slurm.logged(run, "caught")
+    slurm.call("scancel", "--batch", "--signal=USR2", run["job_ids"][0])
+    assert slurm.completed(run)["text"].count("caught") == 1
+
+
+def test_an_array_is_explained_by_its_own_failed_task(slurm):
+    for command in ("python3 -c 'import torhc'", "echo task $SLURM_ARRAY_TASK_ID; exit $((SLURM_ARRAY_TASK_ID % 2))"):
+        slurm.write({"arr.sh": script("#SBATCH -a 0-2 -o logs/%x-%j.out", command)})
+        run = slurm.submit("arr.sh", "--wait", code=1)
+    assert slurm.hpckit("logs").stdout == "task 1\n"
+    found = slurm.json("why")
+    assert (found["cause"], found["message"][:15]) == ("failed", "Task 1 of arr-2")
+    assert slurm.json("why", f"{run['job_ids'][0]}_2")["id"] == "arr-2"
+
+
+@pytest.mark.parametrize(
+    ("first", "state"), [("trap 'exit 0' TERM; kill $PPID; sleep 600 & wait", "COMPLETED"), ("kill -9 $PPID", "FAILED")]
+)
+@pytest.mark.parametrize("mini", [{"min_job_age": 2}], indirect=True)
+def test_a_task_that_slurm_forgot_before_the_array_ended(mini, first, state):
+    last = "until [[ -e go ]]; do sleep 0.1; done"
+    mini.write({"job.sh": script("#SBATCH -a 0-1", f"if ((SLURM_ARRAY_TASK_ID)); then {last}; else {first}; fi")})
+    run = mini.submit("job.sh")
+    until(lambda: mini.sh("squeue -h -r -t all -o '%K %T'") == "1 RUNNING\n")
+    (mini.project / "go").touch()
+    assert mini.json("wait", run["id"], code=None)[0]["state"] == state
+
+
 def test_flags_overrule_the_script(slurm):
     slurm.write(
         {"job.sh": script("#SBATCH -t 9:00:00 --mem-per-cpu=100G --gpus-per-node=8", "echo $CUDA_VISIBLE_DEVICES")}

@@ -65,12 +65,12 @@ def test_out_of_memory(slurm):
     assert (run["state"], run["exit_code"]) == ("OUT_OF_MEMORY", 137)
     assert slurm.json("why")["advice"] == "hpckit rerun project-1 --mem 100M"
 
-    slurm.write({"job.sh": "#!/bin/bash\n#SBATCH --mem=50M\nsrun python3 -c 'b\"x\" * 10**9' 2>/dev/null"})
+    slurm.write({"job.sh": "#!/bin/bash\n#SBATCH --mem-per-cpu=50M\nsrun python3 -c 'b\"x\" * 10**9' 2>/dev/null"})
     job = slurm.call("sbatch", "--parsable", "--wait", "job.sh", code=1).stdout.strip()
     until(lambda: "OUT_OF_MEMORY" in slurm.sh(f"sacct -nP -o state -j {job}.0"))
     found = slurm.json("why", job)
     assert (found["state"], found["cause"]) == ("FAILED", "out_of_memory")
-    assert found["advice"] == f"sbatch --mem=100M {slurm.project}/job.sh"
+    assert found["advice"] == f"sbatch --mem-per-cpu=100M {slurm.project}/job.sh"
 
 
 def test_accounting_answers_once_the_controller_has_forgotten(slurm):

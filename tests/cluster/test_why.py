@@ -46,13 +46,18 @@ def test_a_download_on_an_offline_node(slurm):
     assert slurm.json("why")["cause"] == "offline"
 
 
+def test_the_command_to_submit_again_keeps_the_flags(local):
+    local.write({"exp.yaml": "run: python3 -c '1/0'\nvars: {lr: 1}"})
+    local.hpckit("submit", "--wait", "-s", "lr=a b", "--time", "5m", code=1)
+    local.hpckit("rerun", "--wait", "-n", "again", code=1)
+    assert local.json("why")["advice"].endswith("hpckit submit exp.yaml --time 5m --name again -s 'lr=a b'")
+
+
 def test_the_first_rank_that_failed(slurm):
     program = """
         import os, time
         rank = int(os.environ["SLURM_PROCID"])
-        while rank == 0 and not os.path.exists("dead"): time.sleep(0.1)
-        time.sleep(rank == 0)
-        open("dead", "w")
+        while rank == 0 and "ValueError: 1" not in open("../hpckit-job.log").read(): time.sleep(0.1)
         raise (ValueError if rank else KeyError)(rank)
     """
     slurm.write({"t.py": program, "exp.yaml": "run: srun --label python3 t.py\nsbatch: {ntasks: 2}"})
@@ -64,8 +69,8 @@ def test_the_first_rank_that_failed(slurm):
 def test_a_secret_in_an_error_is_neither_shown_nor_stored(local):
     local.write(
         {
-            "exp.yaml": "secrets: KEY\nrun: python3 -c 'import os; int(os.environ[\"KEY\"])'",
-            ".env": "KEY=hunter2-hunter2",
+            "exp.yaml": "secrets: KEY\nrun: python3 -c 'import os; {}[os.environ[\"KEY\"]]'",
+            ".env": "KEY=" + "hunter2-" * 80,
         }
     )
     said = local.hpckit("submit", "--wait", code=1).stderr + local.hpckit("why").stdout
@@ -83,7 +88,7 @@ def test_jobs_that_hpckit_did_not_submit(slurm, colleague):
     )
     failed = sbatch("--wrap", "python3 -c 'import torhc'")
     why(slurm, failed, "module_not_found")
-    why(slurm, sbatch("--begin", "now+1hour", "--wrap", "true"), "begin_time")
+    why(slurm, sbatch("--begin", "now+1hour", "-t", "5:00:00", "--time-min", "10", "--wrap", "true"), "begin_time")
     why(slurm, sbatch("-d", f"afterok:{failed}", "--wrap", "true"), "dependency_failed")
     held = colleague.sh("sbatch --parsable --hold --wrap true").strip()
     assert why(slurm, held, "held")["advice"] == f"scontrol release {held}"
@@ -148,6 +153,9 @@ def test_drained_reserved_and_down(mini):
     assert (mini.json("avail")[0]["gpus_free"], mini.json("avail")[0]["gpus_out_of_service"]) == (0, 4)
     assert "down, drained or reserved" in mini.hpckit("submit", "--time", "5m", "--", "true").stderr
     why(mini, "project-1", "nodes_unavailable")
+    assert [(row["problem"], row["start"]) for row in mini.json("avail", "--gpu", "1")] == [(None, None)] * 2
+    mini.write({"exp.yaml": "run: 'true'"})
+    mini.hpckit("check")
     mini.cluster.admin("scontrol update PartitionName=all State=DOWN; scontrol update NodeName=mini State=RESUME")
     why(mini, "project-1", "partition_down")
     assert [row["gpus_free"] for row in mini.json("avail")] == [0, 4]

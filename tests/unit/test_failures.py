@@ -26,13 +26,26 @@ LAUNCHER = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFail
         (traceback("numpy._core._exceptions._ArrayMemoryError: Unable to allocate"), "out_of_memory"),
         (traceback("OSError: [Errno 122] Disk quota exceeded"), "disk_full"),
         (chain("socket.gaierror: [Errno -3] Temporary failure in name resolution", "OSError: no model"), "offline"),
+        (
+            traceback("ImportError: libcudart.so.12: cannot open shared object file: No such file or directory"),
+            "library_not_found",
+        ),
+        (traceback("ClientError: 429 RESOURCE_EXHAUSTED"), None),
+        (chain("ModuleNotFoundError: No module named 'apex'", "NameError: name 'x' is not defined"), None),
+        (traceback("ModuleNotFoundError: No module named 'apex'") + "loss 1\n" * 50, None),
+        (traceback("ValueError: handled") + "loss 1\n" * 50 + NCCL, "nccl_timeout"),
+        (traceback("OSError: No space left on device") + "wandb: syncing\n" * 50, "disk_full"),
+        (
+            traceback("RuntimeError: CUDA out of memory") + "Exception ignored in: <f>\n" + traceback("KeyError: 1"),
+            "cuda_out_of_memory",
+        ),
         (NCCL + LAUNCHER, "nccl_timeout"),
         (traceback("torch.OutOfMemoryError: CUDA out of memory", "[rank3]: ") + NCCL + LAUNCHER, "cuda_out_of_memory"),
         ("CUDA out of memory, retrying with a smaller batch\n" + traceback("KeyError: 'x'"), None),
         (traceback("KeyError: 'x'").replace("step()", "log('No space left on device')"), None),
         ("CUDA out of memory, retrying\n" + "loss 1\n" * 50, None),
     ],
-    ids=range(10),
+    ids=range(17),
 )
 def test_the_cause(log, cause):
     assert find_failure(log, 1).cause == cause

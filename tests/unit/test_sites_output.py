@@ -77,7 +77,7 @@ def test_partitions_reservations_config_and_qos():
     first = read_reservation(next(read_records(sample("reservation-o-cscs-relative-time.txt"), "ReservationName")))
     assert (first.is_maintenance, first.start, len(expand_hosts(first.hosts))) == (True, None, 824)
     assert read_config(sample("config-23.02-meta.txt"))["JobSubmitPlugins"] == "lua"
-    limits = limits_in_force([read_table(sample("sacctmgr-qos-meta.txt"))[2]], None, None)
+    limits = limits_in_force([read_table(sample("sacctmgr-qos-meta.txt"))[2]], None, [])
     assert ("MaxTRESPU", "gres/gpu", 16, "QOS normal3") in limits
 
 
@@ -96,10 +96,7 @@ def test_jobs_of_every_version():
 @real_output
 def test_memory_that_ran_out_only_in_a_step():
     cells = [line.split("|") for line in sample("sacct-P-sonar.txt").splitlines() if line.startswith("1956882")]
-    rows = [
-        {"JobID": c[0], "User": c[2], "State": c[4], "ExitCode": c[13], "NodeList": c[27], "Partition": c[28]}
-        for c in cells
-    ]
+    rows = [{"JobID": c[0], "State": c[4], "ExitCode": c[13], "NodeList": c[27], "Partition": c[28]} for c in cells]
     job = read_accounts(rows)
     assert (job.state, job.step_out_of_memory) == ("FAILED", True)
 

@@ -26,6 +26,7 @@ def test_the_job_id_among_banners(out, job):
         (1, "Batch job submission failed: Invalid account or account/partition combination specified", True),
         (1, "Batch job submission failed: Socket timed out on send/recv operation", False),
         (1, "Batch job submission failed: Unable to contact slurm controller (receive failure)", False),
+        (255, "Invalid --time specification", True),
         (-9, "", False),
     ],
 )
