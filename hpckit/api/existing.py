@@ -65,9 +65,10 @@ def load_script(
 ) -> tuple[Experiment, Existing]:
     """`batch` has the arguments and the folder; the rest of it is filled in."""
     label, raw = for_display(file), read_raw_text(file, errors="surrogateescape")
-    text = raw.replace("\r\n", "\n")
+    line_end = "\r\n" if "\n" in raw else "\r"  # any other CR is the script's own text
+    text = raw.replace(line_end, "\n")
     if text != raw:
-        line = raw[: raw.index("\r\n")].count("\n") + 1
+        line = raw[: raw.index(line_end)].count("\n") + 1
         progress.warn(f"{label}:{line}: Slurm refuses Windows line ends (CRLF). hpckit submits a copy without them.")
     if not re.match(r"#![ \t]*\S", text) or "\0" in text:
         raise InputError(f"{label}:1: Slurm needs a text file that names its interpreter. Start it with #!/bin/bash.")

@@ -169,6 +169,11 @@ def test_an_array_is_cancelled_whole(slurm):
     assert slurm.json("wait", code=1)[0]["state"] == "CANCELLED"
 
 
+def test_a_script_with_the_line_ends_of_an_old_mac(local):
+    local.write({"job.sh": script("#SBATCH -c 2", "echo $SLURM_CPUS_PER_TASK").replace("\n", "\r").encode()})
+    assert local.finish("job.sh")["text"] == "2\n"
+
+
 def test_any_interpreter_and_no_slurm(local):
     program = "import os; print(os.getcwd(), os.environ['SLURM_CPUS_PER_TASK'])"
     local.write({"job.py": f"#!/usr/bin/env python3\n#SBATCH -p gpu -c 3\n{program}"})
