@@ -90,11 +90,17 @@ def _any_job(job_id: str) -> Details:
 def _look_up(job_id: str, cluster: str | None, has_ended: bool) -> Details | None:
     """Only the controller knows the log's path, and only accounting the steps and who cancelled."""
     job = accounted = None
-    with suppress(*((SlurmError,) if has_ended else ())):
+    try:
         job = details.from_controller(job_id, cluster)
+    except SlurmError:
+        if not has_ended:  # only for an ended job can accounting answer alone
+            raise
     if not job or job.state in FINISHED_STATES:
-        with suppress(*((SlurmError,) if job else ())):
+        try:
             accounted = details.from_accounting(job_id, cluster)
+        except SlurmError:
+            if not job:
+                raise
     if job and accounted:
         return job._replace(cancelled_by=accounted.cancelled_by, step_out_of_memory=accounted.step_out_of_memory)
     return job or accounted

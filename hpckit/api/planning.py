@@ -18,7 +18,7 @@ from hpckit.runs.store import Store
 from hpckit.schedulers import choose
 from hpckit.schedulers.base import Launch, Scheduler
 from hpckit.script.directives import omitted
-from hpckit.spec.config import load_config
+from hpckit.spec.config import load_config, valid_config
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import BadValue, Problems
@@ -58,9 +58,7 @@ def plan_submit(
 
 
 def plan_rerun(typed: str | None, overrides: Overrides, options: Options, progress: Progress) -> Plan:
-    problems = Problems()
-    config = load_config(problems)
-    problems.raise_if_any()
+    config, problems = valid_config(), Problems()
     store = Store(config.storage)
     run = find_run(store, typed)
     return Planner(store, options, problems, progress).plan_again(

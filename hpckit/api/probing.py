@@ -1,6 +1,5 @@
 """A short job that reports what a compute node really has."""
 
-import importlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,6 +14,7 @@ from hpckit.errors import InputError
 from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
+from hpckit.script.render import templates_folder
 from hpckit.spec.config import load_config
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
@@ -32,7 +32,7 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
     (draft,), store, hub = drafts, Store(config.storage), hub_address()
     if draft.existing:
         raise InputError(f"{file}: `doctor --job` takes an experiment file, not a script. Use -p and --gpu instead.")
-    script = Path(importlib.import_module("hpckit.sbatch_templates").__path__[0], "probe.sh").read_text()
+    script = (templates_folder() / "probe.sh").read_text()
     host, _, port = hub.netloc.partition(":")
     address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": host, "PROBE_PORT": port or hub.scheme}
     experiment = replace(draft.experiment, name="doctor", run=script, vars={**draft.experiment.vars, **address})

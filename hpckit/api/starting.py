@@ -9,7 +9,7 @@ from hpckit.advice.storage import propose_storage
 from hpckit.errors import InputError
 from hpckit.files import write_atomically
 from hpckit.runs.store import Store
-from hpckit.spec.config import load_config, storage_path, user_file
+from hpckit.spec.config import storage_path, user_file, valid_config
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.settings import mapping
 from hpckit.spec.text import read_text
@@ -35,9 +35,7 @@ def write_starter(file: Path) -> bool:
 
 def proposed_storage() -> Path | None:
     """None once the user has chosen storage, or has runs in the default one: a move would hide those."""
-    problems = Problems()
-    config = load_config(problems)
-    problems.raise_if_any()
+    config = valid_config()
     return None if config.storage_is_set or Store(config.storage).ids() else propose_storage()
 
 

@@ -15,8 +15,7 @@ from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.schedulers.base import Scheduler
 from hpckit.schedulers.choose import open_scheduler
-from hpckit.spec.config import load_config
-from hpckit.spec.problems import Problems
+from hpckit.spec.config import valid_config
 
 RECENTLY_ENDED = 10  # how many ended runs `ps` shows
 LONGEST_POLL = 30  # seconds between queries, once they have backed off
@@ -26,10 +25,7 @@ Statuses = dict[str, Status]  # by run id
 
 
 def open_store() -> Store:
-    problems = Problems()
-    config = load_config(problems)
-    problems.raise_if_any()
-    return Store(config.storage)
+    return Store(valid_config().storage)
 
 
 def find_runs(store: Store, typed: Sequence[str]) -> list[Run]:

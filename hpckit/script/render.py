@@ -131,14 +131,17 @@ class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
             super().dump_bytecode(bucket)
 
 
+def templates_folder() -> Path:
+    # importlib.resources would find the same folder, at the cost of a dozen imports.
+    return Path(importlib.import_module("hpckit.sbatch_templates").__path__[0])
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     from hpckit import __version__
 
-    # importlib.resources would find the same folder, at the cost of a dozen imports.
-    folder = importlib.import_module("hpckit.sbatch_templates").__path__[0]
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+        loader=jinja2.FileSystemLoader(templates_folder()),
         bytecode_cache=_CompiledTemplates(str(cache_folder() / "templates"), f"{__version__}-{jinja2.__version__}-%s"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -53,6 +53,14 @@ def load_config(problems: Problems) -> Config:
     return Config(folder, storage.where != "storage", tuple(defaults))
 
 
+def valid_config() -> Config:
+    """For a command with no other mistakes to collect."""
+    problems = Problems()
+    config = load_config(problems)
+    problems.raise_if_any()
+    return config
+
+
 def project_defaults(project: Path, problems: Problems) -> Defaults:
     file = project / PROJECT_FILE_NAME
     return _defaults(file, _read(file, ("defaults", "site"), problems), problems)
