@@ -14,7 +14,7 @@ from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
 from hpckit.slurm.cluster import Cluster
 from hpckit.slurm.jobs import mentions_out_of_memory
-from hpckit.spec.units import describe_duration
+from hpckit.spec.units import describe_duration, plural
 
 _SEARCHED_BYTES = 512 * 1024
 _MOST_LINES = 14
@@ -28,6 +28,8 @@ def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation
     starved = job.step_out_of_memory or mentions_out_of_memory(log, job.id)
     if job.state == "OUT_OF_MEMORY" or (starved and job.state in ("FAILED", "COMPLETED")):
         return _out_of_memory(subject, cluster)
+    if job.reason in ("RequeueLimit", "RequeueFailed"):
+        return _unfinished(subject)
     if job.state == "FAILED":
         return _never_ran(subject) or _from_log(subject, find_failure(log, job.exit_code), cluster)
     label, after = subject.label, _after(subject)
@@ -94,6 +96,16 @@ def _time_limit(subject: Subject, cluster: Cluster | None) -> Explanation:
         message += f" Partition {job.partition} allows no more."
         return Explanation("time_limit", message, f"hpckit avail {Change('time', limit * 2).as_flag()}")
     return Explanation("time_limit", message, subject.again(Change("time", min(limit * 2, most or limit * 2))))
+
+
+def _unfinished(subject: Subject) -> Explanation:
+    restarts = plural(subject.run.experiment.requeue or 0, "restart") if subject.run else "restarts"
+    if subject.job.reason == "RequeueLimit":
+        cause, what = "requeue_limit", f"has used up its {restarts} and has not finished."
+        what += " If it had, the program should make HPCKIT_DONE_FILE."
+    else:
+        cause, what = "requeue_failed", "paused, but Slurm did not requeue it."
+    return Explanation(cause, f"{subject.label} {what}", subject.command("rerun") + " --resume")
 
 
 def _cancelled(subject: Subject) -> Explanation:

@@ -46,7 +46,8 @@ class Subject(NamedTuple):
         if self.run and change and not change.has_flag:
             return f"set {change.as_sbatch_option() if self.run.batch else change.as_key()}, then: {self.resubmit()}"
         if self.run:
-            return self.command("rerun") + (f" {change.as_flag()}" if change else "")
+            resume = " --resume" if self.run.experiment.requeue or self.run.resumes else ""
+            return self.command("rerun") + resume + (f" {change.as_flag()}" if change else "")
         option = self._sbatch_option(change) if change else None
         return shlex.join(filter(None, ["sbatch", option, self.job.command])) + ("" if self.job.command else " ...")
 

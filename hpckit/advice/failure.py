@@ -7,6 +7,7 @@ from typing import NamedTuple
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RANK = re.compile(r"(?: *([0-9]+): )?(?:\[(?:rank|default)([0-9]+)\]: ?)*")  # of `srun --label`, and of torch
 _ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\).{0,1000}?rank\s*: ([0-9]+)", re.DOTALL)
+_FIRST_RANK = re.compile(r"hpckit: rank ([0-9]+) exited with code")
 _NCCL = re.compile(r"Watchdog caught collective operation timeout|NCCL.*[Tt]ime(d )?out|[Tt]imeout.*NCCL")
 # What the launcher and the surviving ranks say once some other rank has died.
 _AFTERMATH = re.compile(
@@ -48,6 +49,7 @@ _SIGNATURES = (
     ),
 )
 _LAUNCHER = re.compile(r"torch[./]distributed[./]elastic|Killing subprocess|^srun: ")
+_LAUNCHER_SAW_IT = re.compile(r"failed \(exitcode|Killing subprocess|^srun: error: .*task 0|hpckit: rank ")
 _CHATTER = re.compile(r"\s|$|wandb:|slurmstepd|hpckit:|Traceback|Exception ignored|\S*(Warning|Error)\b")
 _WRAPPED = ("offline", "disk_full", "cuda_out_of_memory")
 _LINES_AFTER_A_FATAL_ERROR = 30  # a long message, or the last words of other threads
@@ -75,6 +77,16 @@ class _Traceback:
 def find_failure(log: str, exit_code: int | None) -> Failure:
     log = re.sub(r"are unknown:\s+", "are unknown: ", log)  # Lmod wraps its message to the terminal's width
     lines = [_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2][:2000])[:_LONGEST_LINE] for line in log.split("\n")]
+    # hpckit's launcher names the rank at fault. What the others and the launcher said is only the aftermath.
+    rank = next(iter(_FIRST_RANK.findall(log)[-1:]), None)
+    own = [line for line in lines if line.startswith(f"[rank{rank}]:")]
+    if rank and any(line.startswith("[rank") for line in lines):
+        return _read(own, exit_code)._replace(rank=rank)
+    end = next((index for index, line in enumerate(lines) if rank and _LAUNCHER_SAW_IT.search(line)), None)
+    return _read(lines[:end], exit_code)
+
+
+def _read(lines: list[str], exit_code: int | None) -> Failure:
     fatal = [traceback for traceback in _tracebacks(lines)[-500:] if not _was_survived(traceback, lines, exit_code)]
     traceback = _of_first_rank(fatal, "\n".join(lines))
     if traceback and not _AFTERMATH.search(traceback.errors[-1]):

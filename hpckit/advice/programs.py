@@ -19,6 +19,7 @@ _INTERPRETER = re.compile(r"(.*/)?(python[0-9.]*|bash|sh|Rscript|julia|torchrun|
 # Lines that cannot make a script or move to another folder.
 _HARMLESS = re.compile(r"\s*(#.*|(export|echo|module|ml|ulimit|set|unset|mkdir|nvidia-smi|hostname|date)\b[^>;&|`(]*)?")
 _ACTIVATION = re.compile(r"\s*((source|\.) +\S*(activate|bashrc|conda\.sh)|(conda|mamba|micromamba) activate)[^;&|]*")
+_PACKAGES = {"torchrun": "torch", "deepspeed": "deepspeed"}  # by launcher
 _CONDA_HOMES = [
     f"{root}/{name}" for root in ("~", "/opt") for name in ("miniforge3", "miniconda3", "anaconda3", "conda")
 ]
@@ -74,6 +75,8 @@ def check_environment(experiment: Experiment, source: Source, has_modules: bool)
         key, sign = ("venv", "bin/python") if experiment.venv else ("conda", "conda-meta")
         if not os.path.lexists(folder / sign):
             raise BadValue(f"there is no {key} environment at {for_display(folder)}. Make it first.")
+        if experiment.launcher in _PACKAGES and not (has_modules or experiment.setup):  # either may bring it
+            _check_launcher(experiment.launcher, folder)
     if not experiment.conda or has_modules:  # a module may bring conda, and envs with it
         return
     if not (tool := find_conda()):
@@ -84,6 +87,11 @@ def check_environment(experiment: Experiment, source: Source, has_modules: bool)
     known = _ask_for_envs(tool)  # slow, so only before a refusal
     if known is not None and name not in known:
         raise BadValue(f"there is no conda env called {name}. {choices(name, known)}")
+
+
+def _check_launcher(launcher: str, folder: Path) -> None:
+    if not os.path.lexists(folder / "bin" / launcher) and not shutil.which(launcher):
+        raise BadValue(f"{for_display(folder)} has no {launcher}. Install {_PACKAGES[launcher]} in it.")
 
 
 def find_conda() -> str | None:

@@ -8,6 +8,7 @@ from hpckit.errors import HpckitError
 from hpckit.runs.store import Warn
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems, did_you_mean
+from hpckit.spec.units import plural
 
 
 def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
@@ -20,6 +21,7 @@ def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
             guess = did_you_mean(name, experiment.vars)
             fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
             warn(f"${{{name}}} is not a var, so the program gets it as text. {fix}")
+    _point_out_layout(experiment, warn)
     for key, text in (("setup", experiment.setup), ("run", experiment.run)):
         if isinstance(text, str):
             try:
@@ -29,3 +31,11 @@ def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
             if complaint := re.search(r"line (\d+): (?:warning: )?(.*)", done.stderr.decode(errors="replace")):
                 place = f"line {complaint[1]} of `{key}`" if "\n" in text else f"`{key}`"
                 problems.add(experiment.where(key), f"{place} is not valid bash: {complaint[2]}. Check its quoting.")
+
+
+def _point_out_layout(experiment: Experiment, warn: Warn) -> None:
+    ranks = experiment.ranks_per_node
+    if experiment.cpus and experiment.cpus < ranks:
+        warn(f"{ranks} ranks will share {plural(experiment.cpus, 'CPU')}: `cpus` counts for the whole node.")
+    if experiment.launcher and experiment.procs not in (None, ranks):
+        warn(f"There is one rank for each GPU, {ranks} on a node: `procs` counts only without GPUs.")

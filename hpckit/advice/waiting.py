@@ -46,6 +46,8 @@ def explain_waiting(subject: Subject, cluster: Cluster | None) -> Explanation:
         cause = cause if cause == "not_permitted" else "never_starts"
         return Explanation(cause, f"{subject.label} will never start: {found.text}", retry)
 
+    if subject.run and subject.run.experiment.requeue and subject.run.events().get("start"):
+        words = f"was requeued, and {'waits out the delay that Slurm adds' if cause == 'begin_time' else words}"
     message = f"{subject.label} {words}" + (f" ({job.reason})." if job.reason else ".")
     if cause.startswith("dependency") and job.dependency:
         message += f" It depends on {job.dependency}."

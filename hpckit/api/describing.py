@@ -15,28 +15,23 @@ MOST_OUTPUTS = 1000
 
 
 def describe(run: Run, status: Status) -> dict[str, Any]:
-    attempt = {
-        "job_id": run.job_id,
-        "state": status.state,
-        "exit_code": status.exit_code,
-        "started": timestamp(status.started),
-        "ended": timestamp(status.ended),
-        "nodes": status.nodes,
-    }
     return {
         "id": run.id,
         "uuid": run.record["uuid"],
         "name": run.record["name"],
         "cluster": None,  # the run is on this machine's own scheduler
         "partition": partition(run, status),
-        "job_ids": run.record["job_ids"],
+        "job_ids": run.all_job_ids,
         "state": status.state,
         "reason": status.reason,
         "cause": cause(status),
         "finished": status.finished,
         "exit_code": status.exit_code,
         "submitted": timestamp(run.record["created"]),
-        "attempts": [attempt] if status.started else [],
+        "attempts": [
+            attempt._asdict() | {"started": timestamp(attempt.started), "ended": timestamp(attempt.ended)}
+            for attempt in run.attempts(status)
+        ],
         "dir": str(run.dir),
         "workdir": str(run.workdir),
         "log": str(run.log),

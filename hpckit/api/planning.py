@@ -12,6 +12,7 @@ from hpckit.api import Progress, checking
 from hpckit.api.describing import describe_code
 from hpckit.api.drafts import Draft, load_drafts, redraft
 from hpckit.api.tracking import statuses
+from hpckit.errors import InputError
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Code, Run
 from hpckit.runs.store import Store
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     launch: Launch
     code: Code | None = None  # an existing script's is not frozen
     rerun_of: str | None = None
+    resumed: Run | None = None  # the ended run whose folder the job continues in
 
 
 def plan_submit(
@@ -57,13 +59,17 @@ def plan_submit(
     return Planner(Store(config.storage), options, problems, progress).plan(drafts)
 
 
-def plan_rerun(typed: str | None, overrides: Overrides, options: Options, progress: Progress) -> Plan:
+def plan_rerun(typed: str | None, overrides: Overrides, options: Options, resume: bool, progress: Progress) -> Plan:
     config, problems = valid_config(), Problems()
     store = Store(config.storage)
     run = find_run(store, typed)
-    return Planner(store, options, problems, progress).plan_again(
-        redraft(run, overrides, config, problems, progress), run
-    )
+    if resume and not (status := statuses(store, [run], progress)[run.id]).finished:
+        raise InputError(f"{run.id} is still {status.state}, and only an ended run can resume. Wait, or cancel it.")
+    if resume and "name" in overrides.keys:
+        problems.add("--name", "a resumed run keeps its id. Leave out --name, or --resume.")
+    draft = redraft(run, overrides, config, problems, progress)
+    plan = Planner(store, options, problems, progress).plan_again(draft, run)
+    return plan._replace(resumed=run if resume else None)
 
 
 class Planner:

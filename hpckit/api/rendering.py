@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 
 from hpckit.advice.shell_text import check_text
@@ -15,6 +16,8 @@ from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
 
 _MOST_DIFF_LINES = 20
+# A script that is never warned can do without this line, and one from hpckit 0.1 does.
+_OPTIONAL_LINE = re.compile(r"(?m)^export HPCKIT_STOP_FILE=\$HPCKIT_RUN_DIR/.*\n")
 
 
 def render(file: Path, overrides: Overrides, progress: Progress) -> str:
@@ -43,7 +46,7 @@ def check_script(script: str, out: Path) -> None:
     if not out.is_file():
         raise HpckitError(f"{out} does not exist. Write it with the same command, without --check.")
     committed = os.fsdecode(out.read_bytes())
-    if committed != script:
+    if committed not in (script, _OPTIONAL_LINE.sub("", script) if "--signal=B:" not in script else script):
         changes = list(difflib.unified_diff(committed.splitlines(), script.splitlines(), n=0, lineterm=""))[2:]
         lines = [line for line in changes if not line.startswith("@@")] or ["(only its line ends differ)"]
         detail = "\n".join(lines[:_MOST_DIFF_LINES])

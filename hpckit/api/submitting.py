@@ -5,8 +5,8 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from hpckit import interrupts
@@ -27,7 +27,7 @@ from hpckit.staging.runtime import runtime_folder
 def preview(plan: Plan) -> tuple[str, str]:
     """The id and the script that a submit would have now."""
     name = plan.draft.experiment.name
-    folder = plan.store.runs / f"{name}-{plan.store.last_number(name) + 1}"
+    folder = plan.resumed.dir if plan.resumed else plan.store.runs / f"{name}-{plan.store.last_number(name) + 1}"
     return folder.name, _script(plan, folder, create=False)
 
 
@@ -44,10 +44,8 @@ def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None], is_newest
 
 
 def _submit(plan: Plan, interrupted: threading.Event) -> Run:
-    store = plan.store
-    run = Run(store.claim(plan.draft.experiment.name), _record(plan))
-    try:
-        store.mark_recent(run.id)
+    with _opened(plan) as run:
+        plan.store.mark_recent(run.id)
         write_atomically(run.script, _script(plan, run.dir, create=True))
         if existing := plan.draft.existing:
             write_atomically(run.own_script, existing.text, mode=0o777)
@@ -62,15 +60,31 @@ def _submit(plan: Plan, interrupted: threading.Event) -> Run:
         if interrupted.is_set():
             raise KeyboardInterrupt
         plan.scheduler.submit(run, plan.launch, interrupted)
+    return run
+
+
+def _opened(plan: Plan) -> AbstractContextManager[Run]:
+    if not plan.resumed:
+        return _new_run(plan)
+    from hpckit.api.resuming import reopened
+
+    return reopened(plan.resumed, _record(plan), plan.store.code(plan.code["snapshot"]) if plan.code else None)
+
+
+@contextmanager
+def _new_run(plan: Plan) -> Iterator[Run]:
+    """If no job comes of it, nothing of it is left."""
+    run = Run(plan.store.claim(plan.draft.experiment.name), _record(plan))
+    try:
+        yield run
     except Unconfirmed:
         raise
     except (HpckitError, OSError, KeyboardInterrupt):
         shutil.rmtree(run.dir, ignore_errors=True)
-        store.unmark_recent(run.id)
+        plan.store.unmark_recent(run.id)
         with suppress(OSError):
             run.secrets_file.unlink()
         raise
-    return run
 
 
 def _record(plan: Plan) -> Record:
@@ -98,6 +112,7 @@ def _record(plan: Plan) -> Record:
         assignments=list(plan.draft.overrides.assignments),
         rerun_of=plan.rerun_of,
         after=[run.id for run in plan.launch.after],
+        earlier=None,
         outcome=None,
     )
 
@@ -119,6 +134,7 @@ def _script(plan: Plan, folder: Path, create: bool) -> str:
         private=plan.code["private"],
         secrets=secrets_file(folder) if _secrets_need_a_file(plan) else None,
         conda=find_conda() if experiment.conda else None,
+        is_resumed=bool(plan.resumed),
     )
     return render_submitted(experiment, source, site, paths)
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpckit.api import Progress
-from hpckit.errors import HpckitError
+from hpckit.errors import HpckitError, InputError
 from hpckit.runs.events import note
+from hpckit.runs.logs import LogReader, RankReader
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -32,6 +33,17 @@ def find_runs(store: Store, typed: Sequence[str]) -> list[Run]:
     """With nothing typed, this project's newest run."""
     runs = [find_run(store, name) for name in typed] or [find_run(store, None)]
     return list({run.id: run for run in runs}.values())
+
+
+def open_log(run: Run, last_lines: int | None, rank: int | None) -> LogReader:
+    experiment = run.experiment
+    ranks = experiment.ranks_per_node * (experiment.nodes or 1) if experiment.launcher else 1
+    if rank is None or (ranks == 1 and rank == 0 and not run.batch):  # a lone rank's lines have no label
+        return LogReader(run.log, last_lines)
+    if rank >= ranks and not (run.batch or run.resumes):  # those may have, or have had, any number
+        has = f"has ranks 0 to {ranks - 1}" if ranks > 1 else "has only rank 0"
+        raise InputError(f"--rank: {run.id} {has}{'' if experiment.launcher else ', as it has no `launcher`'}.")
+    return RankReader(run.log, rank, last_lines)
 
 
 def statuses(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
@@ -64,7 +76,8 @@ def watch(store: Store, runs: Sequence[Run], progress: Progress) -> Iterator[Sta
         time.sleep(min(0.1 + (time.monotonic() - started) / 60, 1) * (1 + len(waiting) / 20))
         finished = len(runs) - len(waiting)
         if (noted := finished + sum(run.events().has_ended for run in waiting)) > ended:
-            pause, ended = 0.2, noted
+            pause = 0.2
+        ended = noted
         if time.monotonic() - asked >= pause:
             known = statuses(store, runs, progress)
             asked, pause = time.monotonic(), min(pause * 2, LONGEST_POLL)

@@ -57,6 +57,7 @@ def exit_by_outcome(runs: Sequence[Run], known: tracking.Statuses, just_ended: S
 
 
 def _explain_wait(run: Run, status: Status, terminal: output.Terminal) -> None:
-    if status.state == "PENDING" and status.reason:
+    is_requeue_delay = status.reason == "BeginTime" and run.experiment.requeue  # the log tells of that
+    if status.state == "PENDING" and status.reason and not is_requeue_delay:
         fix = output.command_for("release" if status.reason == "JobHeldUser" else "why", run)
         terminal.step("queue", f"{run.id} {family(status.reason)[1]} ({status.reason}). Try: {fix}")

@@ -9,10 +9,11 @@ from hpckit.cli.options import json_option
 
 @click.command()
 @click.argument("folder", default=".", type=click.Path(path_type=Path, file_okay=False))
+@click.option("--template", metavar="NAME", help="Copy a trainer with its exp.yaml: gpt or hello.")
 @click.option("--storage", metavar="DIR", help="Keep runs and frozen code in DIR from now on.")
 @click.option("-y", "--yes", is_flag=True, help="Ask nothing, and take the storage that is proposed.")
 @json_option
-def init(folder: Path, storage: str | None, yes: bool, as_json: bool) -> None:
+def init(folder: Path, template: str | None, storage: str | None, yes: bool, as_json: bool) -> None:
     """Write an exp.yaml to start from.
 
     One that exists is left as it is. If storage is not set yet, it proposes big shared storage instead of
@@ -21,27 +22,32 @@ def init(folder: Path, storage: str | None, yes: bool, as_json: bool) -> None:
     \b
     Examples:
       hpckit init
+      hpckit init gpt --template gpt
       hpckit init --storage /scratch/$USER/hpckit
     """
-    from hpckit.api import starting, tracking
+    from hpckit.api import starting, templates, tracking
     from hpckit.cli.output import print_json
     from hpckit.spec.config import user_file
 
+    copied = [] if template is None else templates.copy_template(template, folder)
     proposal = None if storage else starting.proposed_storage()
     if proposal and (yes or (sys.stdin.isatty() and not as_json and _agrees(proposal))):
         storage, proposal = str(proposal), None
     if storage:
         starting.set_storage(storage)
     root, file = tracking.open_store().root, folder / "exp.yaml"
-    created = starting.write_starter(file)
+    created = file in copied or starting.write_starter(file)
     if as_json:
         print_json({"file": str(file.absolute()), "created": created, "storage": str(root), "config": str(user_file())})
         return
-    click.echo(f"Wrote {file}." if created else f"{file} exists already, and was left as it is.")
+    written = ", ".join(map(str, copied or [file] * created))
+    click.echo(f"Wrote {written}." if written else f"{file} exists already, and was left as it is.")
     click.echo(f"Runs are kept in {root}" + ("" if storage or proposal else ". Change that with --storage DIR."))
     if proposal:
         click.echo(f"Homes are small. For more room: hpckit init --storage {shlex.quote(str(proposal))}")
-    click.echo(f"Next: check its `run` line, then: hpckit submit {shlex.quote(str(file))}")
+    click.echo(
+        f"Next: {'read exp.yaml' if template else 'check its `run` line'}, then: hpckit submit {shlex.quote(str(file))}"
+    )
 
 
 def _agrees(proposal: Path) -> bool:

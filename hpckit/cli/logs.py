@@ -9,8 +9,9 @@ _MOST_JSON_BYTES = 10 * 1024**2
 @run_argument()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends. Exit 1 unless it completed.")
 @click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start with the last N lines.")
+@click.option("--rank", metavar="N", type=click.IntRange(min=0), help="Only what this rank of a launcher printed.")
 @json_option
-def logs(typed: str | None, follow: bool, tail: int | None, as_json: bool) -> None:
+def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as_json: bool) -> None:
     """Print a run's log.
 
     Left out, RUN is this project's newest run. Ctrl-C stops following, not the job.
@@ -19,16 +20,16 @@ def logs(typed: str | None, follow: bool, tail: int | None, as_json: bool) -> No
     Examples:
       hpckit logs -f
       hpckit logs dit-1 --tail 50
+      hpckit logs dit-1 --rank 3
     """
     from hpckit.api import tracking
     from hpckit.cli import following, output
-    from hpckit.runs.logs import LogReader
 
     if follow and as_json:
         raise click.UsageError("--json prints once, so it cannot follow. Use `hpckit wait` first.")
     store, terminal = tracking.open_store(), output.Terminal()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
-    reader = LogReader(run.log, tail)
+    reader = tracking.open_log(run, tail, rank)
     if others := run.logs()[1:]:
         more = f", and {len(others) - 1} more" if others[1:] else ""
         terminal.warn(f"This is {run.log}. There is also {others[0]}{more}.")
@@ -41,9 +42,11 @@ def logs(typed: str | None, follow: bool, tail: int | None, as_json: bool) -> No
         status = tracking.statuses(store, [run], terminal)[run.id]
         click.echo(f"{output.summary(run, status)}: it has no log{'' if status.finished else ' yet'}.", err=True)
     if as_json:
-        if run.log.exists() and run.log.stat().st_size - reader.offset > _MOST_JSON_BYTES:
-            raise click.UsageError("--json gives at most 10 MB of a log. Add --tail N, or read the file.")
-        text = b"".join(reader.new_bytes()).decode(errors="replace")
-        output.print_json({"id": run.id, "log": str(run.log), "text": text})
+        content = bytearray()
+        for block in reader.new_bytes():
+            content += block
+            if len(content) > _MOST_JSON_BYTES:
+                raise click.UsageError("--json gives at most 10 MB of a log. Add --tail N, or read the file.")
+        output.print_json({"id": run.id, "log": str(run.log), "text": content.decode(errors="replace")})
     for block in reader.new_bytes() if not as_json else ():
         following.write_bytes(block)

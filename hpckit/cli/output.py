@@ -12,7 +12,7 @@ import click
 
 from hpckit.api.describing import cause, describe
 from hpckit.runs.run import Run
-from hpckit.runs.status import Status
+from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.units import describe_bytes, describe_duration, plural
 
@@ -96,7 +96,7 @@ def detail(status: Status) -> str:
     if words in ("failed", "waiting", "starting", status.state.lower().replace("_", " ")):
         words = ""
     code = f"exit code {status.exit_code}" if status.exit_code else ""
-    reason = "" if (status.reason or "").lower() == words else status.reason
+    reason = "" if (status.reason or "").lower() == words.replace(" ", "") else status.reason
     return ", ".join(filter(None, [words, reason or code]))
 
 
@@ -104,6 +104,21 @@ def summary(run: Run, status: Status) -> str:
     """Such as `dit-1  FAILED after 14m 02s (exit code 1)`."""
     took = f" {'after' if status.finished else 'for'} {elapsed(status)}" if elapsed(status) else ""
     return f"{run.id}  {state(status)}{took}" + (f" ({detail(status)})" if detail(status) else "")
+
+
+def attempt_lines(attempts: Sequence[Attempt]) -> str:
+    rows = [
+        [
+            str(number),
+            f"job {attempt.job_id}",
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started)),
+            span(attempt.ended - attempt.started) if attempt.ended else "",
+            attempt.nodes or "",
+            attempt.state + (f" ({attempt.cause.replace('_', ' ')})" if attempt.cause else ""),
+        ]
+        for number, attempt in enumerate(attempts, 1)
+    ]
+    return "\n".join(table_lines(rows))
 
 
 def elapsed(status: Status) -> str:

@@ -32,6 +32,8 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         if flags["dry_run"]:
             _print_previews(plans, as_json)
             return
+        ended = [plan.resumed.log for plan in plans if plan.resumed]
+        seen = {log: log.stat().st_size for log in ended if log.exists()}
         submitting.submit(plans, announce)
     except BrokenPipeError:
         raise
@@ -42,7 +44,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
     store = plans[0].store
     if waits:
-        logs = [LogReader(run.log) for run in runs] if flags["follow"] else []
+        logs = [LogReader(run.log, offset=seen.get(run.log, 0)) for run in runs] if flags["follow"] else []
         known = following.wait_for(store, runs, terminal, logs, err=as_json)
         for run in runs:
             click.echo(output.summary(run, known[run.id]), err=as_json or flags["follow"])

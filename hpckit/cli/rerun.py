@@ -7,19 +7,22 @@ from hpckit.cli.options import launch_options, override_options, overrides, run_
 
 @click.command()
 @run_argument()
+@click.option("--resume", is_flag=True, help="Continue in the ended run's folder, with its checkpoints.")
 @override_options
 @launch_options
-def rerun(typed: str | None, **flags: Any) -> None:
+def rerun(typed: str | None, resume: bool, **flags: Any) -> None:
     """Repeat a run, with the code that was frozen for it.
 
-    The new run has its own id and folder. Flags change its settings; edits to the project do not.
+    The new run has its own id and folder, unless you pass --resume. Flags change its settings; edits to the
+    project do not.
 
     \b
     Examples:
       hpckit rerun dit-1
       hpckit rerun dit-1 --mem 32G -s seed=2
+      hpckit rerun dit-1 --resume
     """
     from hpckit.api.planning import plan_rerun
     from hpckit.cli.queueing import queue
 
-    queue(lambda options, progress: [plan_rerun(typed, overrides(flags), options, progress)], flags)
+    queue(lambda options, progress: [plan_rerun(typed, overrides(flags), options, resume, progress)], flags)

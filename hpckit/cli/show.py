@@ -25,6 +25,7 @@ def show(typed: str | None, as_json: bool) -> None:
     from hpckit.api import tracking
     from hpckit.api.describing import describe_code, describe_fully
     from hpckit.cli import output
+    from hpckit.spec.units import plural
 
     store = tracking.open_store()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
@@ -34,7 +35,7 @@ def show(typed: str | None, as_json: bool) -> None:
         output.print_json(facts)
         return
 
-    experiment, code = run.experiment, run.record["code"]
+    experiment, code, attempts = run.experiment, run.record["code"], run.attempts(status)
     written = [path + "/" * os.path.isdir(path) for path in facts["outputs"]]
     if len(written) > _MOST_OUTPUTS:
         written[_MOST_OUTPUTS:] = ["and more"]
@@ -45,6 +46,10 @@ def show(typed: str | None, as_json: bool) -> None:
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
         "vars": " ".join(f"{name}={shlex.quote(value)}" for name, value in experiment.vars.items()),
         "code": f"{describe_code(code)}, from {run.record['project']}" if code else "live, not frozen",
+        "launcher": experiment.launcher
+        and f"{experiment.launcher}, {plural(experiment.ranks_per_node, 'rank')} a node",
+        "requeue": f"up to {plural(experiment.requeue, 'time')}" if experiment.requeue else None,
+        "attempts": output.attempt_lines(attempts) if experiment.requeue or attempts[1:] else None,
         "rerun of": run.record["rerun_of"],
         "script": facts["script"],
         "log": facts["log"],

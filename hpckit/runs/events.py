@@ -1,15 +1,15 @@
 """What a job notes about itself, as lines of `EPOCH KIND WORDS...`.
 
-The script notes `start JOB NODE`, `signal NAME` and `exit CODE`. The local scheduler adds `wait REASON` and
-`end STATE [REASON]`, and `hpckit cancel` adds `cancel USER`. A task of an array ends its lines with
-`task=INDEX:ITS_OWN_JOB_ID`.
+The script notes `start JOB NODES`, `signal NAME` and `exit CODE`. Under `requeue` it adds `pause CAUSE`, or
+`unfinished REASON` if it gets no further attempt. The local scheduler adds `wait REASON` and `end STATE [REASON]`, and
+`hpckit cancel` adds `cancel USER`. A task of an array ends its lines with `task=INDEX:ITS_OWN_JOB_ID`.
 """
 
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.runs.status import Status
+from hpckit.runs.status import Attempt, Status
 
 _KILLED_BY_TERM = 143
 
@@ -34,6 +34,7 @@ class Events:
         except OSError:
             text = ""
         self._is_own_script = is_own_script
+        self._earlier: list[dict[str, Event]] = []
         self._by_task: dict[str, dict[str, Event]] = {"": {}}
         for line in text.split("\n")[:-1]:  # a line without its end is still being written
             words = line.split()
@@ -42,8 +43,9 @@ class Events:
             task = words.pop().removeprefix("task=") if words[-1].startswith("task=") else ""
             events = self._by_task.setdefault(task, {})
             if words[1] == "start":  # after a requeue, how the attempt before ended does not count
-                events.pop("exit", None)
-                events.pop("signal", None)
+                self._earlier += [dict(events)] if "start" in events and not task else []
+                for kind in ("exit", "signal", "pause", "unfinished", "wait"):
+                    events.pop(kind, None)
             events[words[1]] = Event(int(words[0]), words[2:])
         first = next(iter(self.tasks), None)
         self._last = (self._by_task[f"{first.number}:{first.job_id}"] if first else {}) | self._by_task[""]
@@ -60,17 +62,31 @@ class Events:
 
     @property
     def has_ended(self) -> bool:
-        return "exit" in self._last or "end" in self._last
+        return ("exit" in self._last and not self.is_paused) or "end" in self._last
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the last attempt is over, and another was asked for."""
+        return "pause" in self._last and "unfinished" not in self._last
+
+    def restarted(self, is_waiting: bool) -> list[Attempt]:
+        """The attempts after which the job was requeued. `is_waiting` says that the last one is among them."""
+        last = [self._last] if "start" in self._last and (is_waiting or self.is_paused) else []
+        return [_requeued(events) for events in (*self._earlier, *last)]
 
     @property
     def exit_code(self) -> int | None:
         """None if the scheduler ended the program. A user's own script may ask for TERM, and then exit as it likes."""
-        code = _code(self._last)
+        code = None if self.get("pause") or self.get("unfinished") else _code(self._last)
         return None if self.get("signal") and (code == _KILLED_BY_TERM or not self._is_own_script) else code
 
     def status(self, state: str | None = None, reason: str | None = None) -> Status:
         """The status by the job's own account. It cannot tell a job that was killed from one that still runs."""
         start, end = self.get("start"), self.get("end") or self.get("exit") or self.get("signal")
+        if self.is_paused:
+            return Status(state or "PENDING", reason)
+        if (unfinished := self.get("unfinished")) and state in (None, "FAILED"):
+            state, reason = "FAILED", unfinished.words[0]
         if state is None and self.exit_code is not None:
             state = "FAILED" if self.exit_code else "COMPLETED"
         status = Status(state or ("RUNNING" if start else "PENDING"), reason)
@@ -79,6 +95,14 @@ class Events:
         if status.finished:
             status = status._replace(exit_code=self.exit_code, ended=end.time if end else None)
         return status
+
+
+def _requeued(events: dict[str, Event]) -> Attempt:
+    (start_time, (job_id, *nodes)), pause = events["start"], events.get("pause")
+    end = events.get("exit") or pause or events.get("signal")
+    cause = pause.words[0] if pause else None if end else "node_failure"
+    code = None if "signal" in events else _code(events)
+    return Attempt(job_id, "REQUEUED", code, start_time, end and end.time, "".join(nodes) or None, cause)
 
 
 def _code(events: dict[str, Event]) -> int | None:

@@ -1,18 +1,22 @@
 """Reading a log that may be huge, binary or still growing."""
 
 import os
+import re
+from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 _BLOCK = 64 * 1024
+_NEW_ATTEMPT = re.compile(r"(?s).*hpckit: (?:attempt [0-9]+ of at most [0-9]+|resumed), on \S*\n")
 
 
 class LogReader:
     """Gives each byte once. It reopens the file for every read, which is what makes NFS show new data."""
 
-    def __init__(self, path: Path, last_lines: int | None = None) -> None:
+    def __init__(self, path: Path, last_lines: int | None = None, offset: int = 0) -> None:
         self.path = path
-        self.offset = 0 if last_lines is None else _start_of_last_lines(path, last_lines)
+        self.offset = offset if last_lines is None else _start_of_last_lines(path, last_lines)
 
     def new_bytes(self) -> Iterator[bytes]:
         try:
@@ -26,14 +30,38 @@ class LogReader:
             return
 
 
+class RankReader(LogReader):
+    """Gives only the lines that carry one rank's label, without it."""
+
+    def __init__(self, path: Path, rank: int, last_lines: int | None = None) -> None:
+        super().__init__(path)
+        self._line = re.compile(rb"(?m)^\[rank%d\]:(.*\n)" % rank)
+        self._last_lines, self._unfinished = last_lines, b""
+
+    def new_bytes(self) -> Iterator[bytes]:
+        if self._last_lines is None:
+            yield from map(b"".join, self._new_lines())
+        else:
+            last, self._last_lines = self._last_lines, None
+            yield b"".join(deque(chain.from_iterable(self._new_lines()), maxlen=last))
+
+    def _new_lines(self) -> Iterator[list[bytes]]:
+        for block in super().new_bytes():
+            whole, end, rest = block.rpartition(b"\n")
+            if end:
+                yield self._line.findall(self._unfinished + whole + end)
+            self._unfinished = rest if end else self._unfinished + rest
+
+
 def last_text(path: Path, size: int = _BLOCK) -> str:
-    """The end of a log, for searching."""
+    """The end of what the last attempt wrote to a log, for searching."""
     try:
         with open(path, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-            return file.read().decode(errors="replace")
+            text = file.read().decode(errors="replace")
     except OSError:
         return ""
+    return text[earlier.end() :] if (earlier := _NEW_ATTEMPT.match(text)) else text
 
 
 def _start_of_last_lines(path: Path, lines: int) -> int:

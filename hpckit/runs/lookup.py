@@ -24,7 +24,7 @@ def find_run(store: Store, typed: str | None) -> Run:
     else:
         matches = _open(store, typed) + _newest_named(store, typed)
     if typed.isascii() and typed.isdecimal():
-        matches += [run for run in store.load(store.ids(), _ignore) if typed in run.record["job_ids"]]
+        matches += [run for run in store.load(store.ids(), _ignore) if typed in run.all_job_ids]
     by_id = {run.id: run for run in matches}
     if len(by_id) > 1:
         choices = " or ".join(shlex.quote(str(run.dir) if run.id == typed else run.id) for run in by_id.values())

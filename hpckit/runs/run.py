@@ -12,7 +12,7 @@ from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.runs.batch import Batch, find_logs
 from hpckit.runs.events import Events
-from hpckit.runs.status import Status
+from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import RECORD_NAME, TREE_NAME, Source
 
@@ -22,7 +22,8 @@ SCRIPT_NAME = "hpckit-job.sh"
 LOG_NAME = "hpckit-job.log"
 EVENTS_NAME = "hpckit-events"
 OWN_SCRIPT_NAME = "hpckit-script"
-OWN_NAMES = frozenset({RECORD_NAME, OWN_SCRIPT_NAME, SCRIPT_NAME, LOG_NAME, EVENTS_NAME, TREE_NAME})
+STOP_NAME = "hpckit-stop"
+DONE_NAME = "hpckit-done"
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
 _IN_FLIGHT = 10  # seconds for which the sbatch of a killed submit may still get through
@@ -35,6 +36,14 @@ class Code(TypedDict):
     files: int
     large: dict[str, list[int]]  # linked instead of frozen: size and mtime in nanoseconds
     private: list[str]  # the large files that a job may write, and so gets a copy of
+
+
+class Earlier(TypedDict):
+    """What a run had been through when it was last resumed. The rest of the record is about the job since."""
+
+    job_ids: list[str]
+    attempts: list[dict[str, Any]]
+    resumes: int
 
 
 class Record(TypedDict):
@@ -60,6 +69,7 @@ class Record(TypedDict):
     assignments: list[str]  # of -s
     rerun_of: str | None
     after: list[str]
+    earlier: Earlier | None
     outcome: dict[str, Any] | None  # the final Status
 
 
@@ -159,6 +169,30 @@ class Run:
         return self.record["job_ids"][-1] if self.record["job_ids"] else None
 
     @property
+    def all_job_ids(self) -> list[str]:
+        earlier = self.record.get("earlier")
+        return [*(earlier["job_ids"] if earlier else ()), *self.record["job_ids"]]
+
+    @property
+    def resumes(self) -> int:
+        earlier = self.record.get("earlier")
+        return earlier["resumes"] if earlier else 0
+
+    def attempts(self, status: Status) -> list[Attempt]:
+        earlier = self.record.get("earlier")
+        stored = earlier["attempts"] if earlier else []
+        attempts = [Attempt(**{key: attempt[key] for key in Attempt._fields}) for attempt in stored]
+        if self.record["experiment"].get("requeue"):  # for other runs, `ps` need not read this file
+            events = self.events()
+            attempts += events.restarted(is_waiting=not status.started)
+            if events.is_paused:
+                return attempts
+        if status.started:
+            end = (status.exit_code, status.started, status.ended, status.nodes, status.cause)
+            attempts.append(Attempt(self.job_id, status.state, *end))
+        return attempts
+
+    @property
     def outcome(self) -> Status | None:
         stored = self.record["outcome"]
         return Status(**{key: stored[key] for key in Status._fields if key in stored}) if stored else None
@@ -175,7 +209,7 @@ class Run:
 
     def withdraw(self) -> bool:
         """Make sure that a job that turns up late does not run: the script needs its events file to start."""
-        if self.tree.exists() or self.events().get("start"):
+        if (self.tree.exists() and not self.resumes) or self.events().get("start"):
             return False
         self.events_file.unlink(missing_ok=True)
         return True

@@ -35,5 +35,17 @@ class Status(NamedTuple):
         return self.state in FINISHED_STATES
 
 
+class Attempt(NamedTuple):
+    """One start of a run's program."""
+
+    job_id: str | None
+    state: str
+    exit_code: int | None
+    started: int
+    ended: int | None
+    nodes: str | None
+    cause: str | None  # of its end, as `why` names it
+
+
 UNCONFIRMED = Status("PENDING", "SubmissionUnconfirmed")
 NOT_SUBMITTED = Status("FAILED", "NeverSubmitted")

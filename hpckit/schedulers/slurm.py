@@ -13,7 +13,7 @@ from hpckit.runs.status import NOT_SUBMITTED, Status
 from hpckit.runs.store import Warn
 from hpckit.schedulers.base import Launch, Unconfirmed
 from hpckit.schedulers.environment import job_environment
-from hpckit.schedulers.slurm_states import TAG, adopt, matched_statuses, matches, own_account, without_slurm
+from hpckit.schedulers.slurm_states import adopt, matched_statuses, matches, own_account, tag, without_slurm
 from hpckit.slurm import jobs
 from hpckit.slurm.commands import SlurmError
 from hpckit.slurm.sbatch import Reply, Trial, drops_variables, read_trial, sbatch, sbatch_command
@@ -68,7 +68,7 @@ class SlurmScheduler:
         options = run.experiment.sbatch
         arguments = ["--hold"] if launch.hold else []
         if "comment" not in options:  # some sites give comments a meaning, so the user's own stays as it is
-            arguments.append(f"--comment={TAG}{run.record['uuid']}")
+            arguments.append(f"--comment={tag(run)}")
         if launch.after:
             conditions = [options.get("dependency"), "afterok:" + ":".join(str(r.job_id) for r in launch.after)]
             arguments += [f"--dependency={','.join(str(c) for c in conditions if c)}", "--kill-on-invalid-dep=yes"]

@@ -13,6 +13,11 @@ TAG = "hpckit:"
 _CLOCK_SLACK = 300  # seconds by which this machine's clock and the controller's may differ
 
 
+def tag(run: Run) -> str:
+    """The comment of the run's job. A resumed run's earlier jobs had other ones."""
+    return TAG + run.record["uuid"] + (f".{run.resumes}" if run.resumes else "")
+
+
 def matches(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, list[Job]]:
     """Each run's job, or its array's tasks. An id alone proves nothing, as ids are reused."""
     by_mark: dict[str, list[Job]] = {}
@@ -26,9 +31,11 @@ def matches(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, list[Job]]:
         untagged = [
             job
             for job in by_mark.get(run.job_id or str(run.script), [])
-            if jobs.comparable_path(job.workdir) == folder and (job.submitted or 0) > earliest
+            if jobs.comparable_path(job.workdir) == folder
+            and (job.submitted or 0) > earliest
+            and (run.job_id or job.id not in run.all_job_ids)
         ]
-        if mine := by_mark.get(TAG + run.record["uuid"]) or untagged:
+        if mine := by_mark.get(tag(run)) or untagged:
             job_id = run.job_id if any(job.id == run.job_id for job in mine) else mine[-1].id
             found[run.id] = list({job.task: job for job in mine if job.id == job_id}.values())  # the last attempts
     return found
@@ -72,6 +79,8 @@ def _status(run: Run, job: Job, listed_tasks: set[str]) -> Status:
     forgotten = (task for task in events.tasks if f"_{task.number}" not in listed_tasks)
     if job.state == "COMPLETED" and any(task.exit_code != 0 for task in forgotten):
         return status._replace(state="FAILED", exit_code=code, ended=job.ended)
+    if (unfinished := events.get("unfinished")) and job.state in ("FAILED", "TIMEOUT"):
+        return status._replace(state="FAILED", ended=job.ended, reason=unfinished.words[0])
     if code is None and job.state in ("COMPLETED", "FAILED"):
         code = job.exit_code
     telling = job.reason in ("DependencyNeverSatisfied", "JobLaunchFailure") or (
@@ -87,7 +96,9 @@ def own_account(run: Run, is_forgotten: bool) -> Status:
         return UNCONFIRMED
     if run.batch and not is_forgotten:  # such a script may have further tasks, or requeue itself
         return events.status("RUNNING" if events.get("start") else "PENDING")
-    if events.exit_code == 0 and not events.get("signal"):
+    if (events.exit_code == 0 and not events.get("signal")) or events.is_paused or events.get("unfinished"):
+        return events.status()
+    if run.experiment.requeue and events.exit_code is None and not is_forgotten:  # Slurm may have requeued it
         return events.status()
     job_id = events.tasks[0].job_id if events.tasks else str(run.job_id)
     return events.status(jobs.state_in_log("\n".join(map(last_text, run.logs()[:2])), job_id))
@@ -101,8 +112,8 @@ def without_slurm(run: Run) -> Status:
     if not run.job_id:
         return UNCONFIRMED if run.may_be_submitting() or not run.withdraw() else NOT_SUBMITTED
     events = run.events()
-    if events.get("signal"):
+    if events.get("signal") or events.is_paused:
         return events.status("CANCELLED")
-    if events.get("start") or run.log.exists() or not run.withdraw():
+    if events.get("start") or (run.log.exists() and not run.resumes) or not run.withdraw():
         return events.status("FAILED", "EndNotRecorded")
     return events.status("CANCELLED", "NeverStarted")

@@ -36,6 +36,14 @@ def command_line(argv: Sequence[str], declared: Container[str]) -> str:
     return " \\\n".join(lines)
 
 
+def delimiter(text: str) -> str:
+    """A word to end a here-document that holds this text."""
+    end = "END_OF_COMMAND"
+    while end in text:
+        end += "_"
+    return end
+
+
 def comment(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 

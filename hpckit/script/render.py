@@ -36,6 +36,7 @@ class RunPaths(NamedTuple):
     private: Sequence[str]  # linked files of which the job gets a copy
     secrets: Path | None  # the file that holds them, if the environment cannot
     conda: str | None  # the program, which such a job may not find by itself
+    is_resumed: bool  # an earlier job of the run has ended
     tree_name: str = TREE_NAME
 
 
@@ -49,6 +50,8 @@ def render_standalone(experiment: Experiment, source: Source, site: Site) -> str
 def render_submitted(experiment: Experiment, source: Source, site: Site, run: RunPaths) -> str:
     # sbatch joins a relative log to the folder before it replaces %j, so the path is given whole.
     places = {"chdir": str(run.dir), "output": literal_pattern(str(run.log))}
+    if run.is_resumed:
+        places["open-mode"] = "append"
     return _render(
         experiment, source, site, run, {"job-name": experiment.name, **options_for(experiment, site), **places}
     )
@@ -87,6 +90,7 @@ def _render(
         *experiment.env.values(),
     ]
     texts += () if isinstance(command, str) else command
+    bash = command if isinstance(command, str) else quoting.command_line(command, experiment.vars)
     template = _environment().get_template("job.sh.j2")
     return template.render(
         exp=experiment,
@@ -100,7 +104,10 @@ def _render(
         conda=conda and (path_word(conda) if is_path(conda) else quoting.word(conda)),
         venv=venv and path_word(venv),
         env=_in_order_of_use(experiment.env),
-        command=command if isinstance(command, str) else quoting.command_line(command, experiment.vars),
+        command=bash,
+        sets=experiment.sets,
+        delimiter=quoting.delimiter(bash),
+        restarts="1 restart is" if experiment.requeue == 1 else f"{experiment.requeue} restarts are",
         text_alarms=[code for code, pattern in _TEXT_ALARMS.items() if any(re.search(pattern, t) for t in texts)],
     )
 

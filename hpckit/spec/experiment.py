@@ -5,13 +5,23 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpckit.spec.problems import BadValue
 from hpckit.spec.units import Gpus
 
 LOCAL = "local"
 VARIABLE = re.compile(r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))")
+
+
+class Notice(NamedTuple):
+    """The warning that a program gets before its job ends."""
+
+    before: int  # seconds
+    signal: str | None  # such as USR1
+
+
+DEFAULT_WARNING = Notice(120, None)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,10 @@ class Experiment:
     venv: str | None = None
     inputs: tuple[str, ...] | None = None  # None: the default folders, where they exist
     setup: str | None = None
+    launcher: str | None = None
+    procs: int | None = None
+    requeue: int | None = None  # the most restarts
+    warn: Notice | None = None  # as it was set: see `warning`
     # FILE:LINE or the flag, by key, for messages. An entry of a mapping has a key like `vars.lr`.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -44,9 +58,21 @@ class Experiment:
         return self.gpus.number if self.gpus else 0
 
     @property
+    def ranks_per_node(self) -> int:
+        return (self.gpu_count or self.procs or 1) if self.launcher else 1
+
+    @property
+    def warning(self) -> Notice | None:
+        return self.warn or (DEFAULT_WARNING if self.requeue else None)
+
+    @property
     def command_text(self) -> str:
         """`setup` and `run` as one text, for searching."""
         return f"{self.setup or ''}\n{self.run if isinstance(self.run, str) else ' '.join(self.run)}"
+
+    def sets(self, variable: str) -> bool:
+        """Whether the experiment itself gives the variable a value."""
+        return variable in self.env or variable in self.vars or f"{variable}=" in (self.setup or "")
 
     def where(self, key: str) -> str:
         return self.origins.get(key, "")
@@ -54,8 +80,7 @@ class Experiment:
     def to_json(self) -> dict[str, Any]:
         """The keys that are set. Run records store this form, so it can only grow."""
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "origins"}
-        if self.gpus:
-            values["gpus"] = self.gpus._asdict()
+        values |= {key: value._asdict() for key, value in values.items() if isinstance(value, Gpus | Notice)}
         return {key: value for key, value in values.items() if value not in (None, {}, ())} | (
             {"inputs": []} if self.inputs == () else {}
         )
@@ -67,6 +92,8 @@ class Experiment:
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in known.items()}
         if "gpus" in values:
             values["gpus"] = Gpus(values["gpus"]["number"], values["gpus"]["type"])
+        if "warn" in values:
+            values["warn"] = Notice(values["warn"]["before"], values["warn"]["signal"])
         return cls(**values)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hpckit.errors import InputError
 from hpckit.files import for_display
-from hpckit.spec import sbatch_options, values
+from hpckit.spec import sbatch_options, training, values
 from hpckit.spec.config import Defaults, project_defaults
 from hpckit.spec.experiment import VARIABLE, Experiment
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
@@ -147,7 +147,9 @@ def _combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> E
         if setting.value is not None:
             (keys[group] if name else keys)[name or key] = setting.value
     keys.setdefault("name", layers[0]["name"].value)
-    return Experiment(**keys, origins={key: setting.where for key, setting in merged.items()})
+    experiment = Experiment(**keys, origins={key: setting.where for key, setting in merged.items()})
+    training.check(experiment, problems)
+    return experiment
 
 
 def _merge(merged: Layer, layer: Layer, problems: Problems) -> None:

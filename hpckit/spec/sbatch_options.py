@@ -15,6 +15,7 @@ _HAS_A_KEY = {
     "account": "account",
     "qos": "qos",
     "constraint": "constraint",
+    "requeue": "requeue",
 }
 _MANAGED = {
     "output": "hpckit sets the log's path",
@@ -22,7 +23,6 @@ _MANAGED = {
     "chdir": "hpckit sets the working folder",
     "wrap": "the command goes under `run`",
     "array": "hpckit tracks one job for each run",
-    "requeue": "hpckit never restarts a job",
     "no-requeue": "hpckit sets it already",
     "wait": "use `hpckit submit --wait`",
     "test-only": "use `hpckit submit --dry-run`",
@@ -60,7 +60,7 @@ def option_value(name: str, node: Node) -> str | bool | None:
     if answer is not None:
         return ("yes" if answer else "no") if name == "kill-on-invalid-dep" else answer or None
     if name == "signal" and "B" in value.rpartition(":")[0].upper():
-        raise BadValue("a signal to the batch shell would end the job. Drop `B:`, and start the program with srun.")
+        raise BadValue("a signal to the batch shell would end the job. Use `warn: {before: 5m, signal: USR1}` instead.")
     return value
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hpckit.spec import sbatch_options, units, values
+from hpckit.spec import sbatch_options, training, units, values
 from hpckit.spec.experiment import is_path, is_rooted
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
 from hpckit.spec.yamltree import Node
@@ -18,19 +18,7 @@ class Setting(NamedTuple):
 Layer = dict[str, Setting]  # An entry of a mapping has a key like `vars.lr`, so layers merge entry by entry.
 
 MAPPINGS = ("vars", "env", "sbatch")
-_NOT_YET = (
-    "pip",
-    "prepare",
-    "models",
-    "datasets",
-    "launcher",
-    "procs",
-    "requeue",
-    "warn",
-    "metric",
-    "sweep",
-    "results",
-)
+_NOT_YET = ("pip", "prepare", "models", "datasets", "metric", "sweep", "results")
 _ALIASES = {"gpu": "gpus"}
 # What other tools call the same thing.
 _FOREIGN = {
@@ -40,6 +28,9 @@ _FOREIGN = {
     **dict.fromkeys(("cores", "cpus_per_task"), "cpus"),
     **dict.fromkeys(("gres", "gpus_per_node", "accelerators"), "gpus"),
     **dict.fromkeys(("params", "variables"), "vars"),
+    **dict.fromkeys(("nproc", "nproc_per_node", "processes"), "procs"),
+    **dict.fromkeys(("max_restarts", "restarts", "retries", "max_num_timeout"), "requeue"),
+    **dict.fromkeys(("signal", "signal_delay_s"), "warn"),
     "queue": "partition",
     "environment": "env",
     "job_name": "name",
@@ -71,6 +62,10 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "venv": _existing_env,
     "inputs": lambda node: tuple(map(values.line, values.items(node))),
     "setup": values.setup,
+    "launcher": training.launcher,
+    "procs": training.procs,
+    "requeue": training.requeue,
+    "warn": training.warn,
 }
 KEYS = (*_READERS, *MAPPINGS, "extends")
 

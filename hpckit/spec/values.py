@@ -11,7 +11,7 @@ MAX_NAME_BYTES = 100
 # Bash owns these: setting one fails, or changes how the rest of the script is read.
 _OWNED = re.compile(
     r"BASH\w*|_|E?UID|PPID|GROUPS|SHELLOPTS|IFS|S?RANDOM|SECONDS|LINENO|EPOCH(SECONDS|REALTIME)|PIPESTATUS"
-    r"|FUNCNAME|DIRSTACK|HISTCMD|OPTIND|(OLD)?PWD|HPCKIT_(RUN|STOP|DONE)_\w+"
+    r"|FUNCNAME|DIRSTACK|HISTCMD|OPTIND|(OLD)?PWD|HPCKIT_(RUN|STOP|DONE|RANK)_\w+"
 )
 # These steer the machine rather than the experiment, so a var of that name is a slip.
 _STEERING = re.compile(

@@ -1,4 +1,4 @@
-"""Points editable installs of the project at a job's frozen code.
+"""Points editable installs of the project at a job's frozen code, and provides `hpckit.job`.
 
 hpckit puts this file on a job's PYTHONPATH as sitecustomize.py. It runs in the user's Python, which may be 3.6.
 """
@@ -7,6 +7,8 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def frozen(path: str) -> str:
@@ -32,9 +34,18 @@ def redirect() -> None:
             table.update({package: frozen(path) for package, path in table.items()})
 
 
+class JobModuleFinder:
+    """Asked last, so an environment's own hpckit still works."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> "importlib.machinery.ModuleSpec | None":
+        if name == "hpckit.job":
+            return importlib.util.spec_from_file_location(name, os.path.join(HERE, "_hpckit_job.py"))
+        return importlib.machinery.ModuleSpec(name, None, is_package=True) if name == "hpckit" else None
+
+
 def run_shadowed_sitecustomize() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != HERE])
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
@@ -42,4 +53,5 @@ def run_shadowed_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "HPCKIT_RUN_PROJECT" in os.environ and "HPCKIT_RUN_DIR" in os.environ:
         redirect()
+    sys.meta_path.append(JobModuleFinder)
     run_shadowed_sitecustomize()

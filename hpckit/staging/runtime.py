@@ -4,11 +4,16 @@ from pathlib import Path
 
 from hpckit.files import short_hash, write_atomically
 
+_HERE = Path(__file__).parent
+# The file that is written last shows that the folder is whole.
+_SOURCES = {"_hpckit_job.py": _HERE.parent / "job.py", "sitecustomize.py": _HERE / "job_site.py"}
+
 
 def runtime_folder(storage: Path, create: bool) -> Path:
-    text = Path(__file__).with_name("job_site.py").read_text()
-    file = storage / "runtime" / short_hash(text) / "sitecustomize.py"
-    if create and not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, text, mode=0o444)
-    return file.parent
+    texts = {name: source.read_text() for name, source in _SOURCES.items()}
+    folder = storage / "runtime" / short_hash("".join(texts.values()))
+    if create and not (folder / "sitecustomize.py").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            write_atomically(folder / name, text, mode=0o444)
+    return folder

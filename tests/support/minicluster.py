@@ -1,10 +1,13 @@
-"""A second real Slurm, for one test to break: one node on loopback, and no accounting unless asked."""
+"""A second real Slurm, for one test to break: one or two nodes on loopback, and no accounting unless asked."""
 
 import os
 import signal
 import socket
 import stat
 import subprocess
+from contextlib import suppress
+
+import psutil
 
 from support.site import CLUSTER, SLURM_CONF, until
 
@@ -22,18 +25,22 @@ function slurm_job_modify(job, record, partitions, user) return slurm.SUCCESS en
 
 
 class MiniCluster:
-    def __init__(self, folder, min_job_age=300, accounting=False, job_filter=None):
+    def __init__(
+        self, folder, min_job_age=300, accounting=False, job_filter=None, preempt="CANCEL", grace=0, nodes=("mini",)
+    ):
         folder.mkdir()
         self.folder, self.conf = folder, folder / "slurm.conf"
-        # Two ports, below the range that the kernel hands out, for each test worker.
-        port = 16800 + 2 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+        # Three ports, below the range that the kernel hands out, for each test worker.
+        port = 16800 + 3 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
         # QOSes and accounts are shared through the test cluster's database, so tests put this name in theirs.
         self.name = f"mini{os.urandom(4).hex()}" if accounting else "mini"
-        self.accounting = accounting
+        self.accounting, self.nodes = accounting, nodes
         for index in range(4):
             os.mknod(folder / f"gpu{index}", 0o666 | stat.S_IFCHR, os.makedev(1, 3))
         (folder / "gres.conf").write_text(f"NodeName=mini Name=gpu Type=t4 File={folder}/gpu[0-3]\n")
         extra = ACCOUNTING if accounting else ""
+        if nodes[1:]:
+            extra += f"NodeName={nodes[1]} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port + 2} CPUs=8\n"
         if job_filter:
             (folder / "job_submit.lua").write_text(FILTER.replace("BODY", job_filter))
             extra += "JobSubmitPlugins=lua\n"
@@ -43,13 +50,14 @@ SlurmctldHost={socket.gethostname().split(".")[0]}(127.0.0.1)
 SlurmctldPort={port}
 SlurmdPort={port + 1}
 SlurmUser=root
-AuthInfo=socket={CLUSTER}/run/munge.sock
+AuthInfo=socket={CLUSTER}/run/munge.sock,cred_expire=10
+KillWait=10
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
-SlurmdLogFile={folder}/slurmd.log
+SlurmdLogFile={folder}/slurmd-%n.log
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
@@ -63,10 +71,10 @@ MessageTimeout=4
 MinJobAge={min_job_age}
 GresTypes=gpu
 PreemptType=preempt/partition_prio
-PreemptMode=CANCEL
+PreemptMode={preempt}
 NodeName=mini NodeAddr=127.0.0.1 CPUs=8 RealMemory=8000 Gres=gpu:t4:4
-PartitionName=all Nodes=mini Default=YES PriorityTier=10 PreemptMode=OFF
-PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60
+PartitionName=all Nodes={",".join(nodes)} Default=YES PriorityTier=10 PreemptMode=OFF
+PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60 GraceTime={grace}
 """)
         self.daemons = []
 
@@ -86,18 +94,32 @@ PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60
     def start(self):
         """With no memory of earlier jobs, so ids start again at 1."""
         environment = os.environ | {"SLURM_CONF": str(self.conf)}
-        subprocess.run(["rm", "-rf", self.folder / "state", self.folder / "spool"], check=True)
+        subprocess.run(["rm", "-rf", self.folder / "state", *self.folder.glob("spool-*")], check=True)
         if self.accounting:
             self.admin(
                 "sacctmgr -i add cluster NAME; sacctmgr -i add qos NAME; sacctmgr -i add account lab cluster=NAME\n"
                 "sacctmgr -i add user researcher account=lab cluster=NAME qos=normal,NAME defaultqos=normal",
                 SLURM_CONF,
             )
-        for command in (["/usr/sbin/slurmctld", "-D", "-c"], ["/usr/sbin/slurmd", "-D", "-c", "-N", "mini"]):
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            self.daemons.append(subprocess.Popen(command, env=environment, cwd=self.folder, **quiet))
+        self.daemons = [self._daemon("slurmctld"), *(self._daemon("slurmd", "-N", node) for node in self.nodes)]
         states = ["sinfo", "-h", "-p", "all", "-o", "%t"]
         until(lambda: subprocess.run(states, env=environment, capture_output=True).stdout == b"idle\n", "the node")
+
+    def _daemon(self, name, *arguments):
+        options = {"env": os.environ | {"SLURM_CONF": str(self.conf)}, "cwd": self.folder}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return subprocess.Popen([f"/usr/sbin/{name}", "-D", "-c", *arguments], **options, **quiet)
+
+    def kill_node(self, process_on_it):
+        """The second node dies with no word to anyone: its daemon, and the job step that has this process."""
+        self.daemons.pop().kill()
+        step = next(parent for parent in psutil.Process(process_on_it).parents() if parent.name() == "slurmstepd")
+        for process in (step, *step.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def boot_node(self):
+        self.daemons.append(self._daemon("slurmd", "-b", "-N", self.nodes[1]))
 
     def stop(self):
         while self.daemons:

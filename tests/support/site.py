@@ -101,8 +101,7 @@ class Site:
         return self.completed(self.submit(*args, **options))
 
     def completed(self, run):
-        (run,) = self.json("wait", run["id"], code=None)
-        run["text"] = Path(run["log"]).read_text()
+        run = self.ended(run)
         assert run["state"] == "COMPLETED", run["text"]
         return run
 
@@ -118,9 +117,26 @@ class Site:
     def show(self, run):
         return self.json("show", run["id"])
 
-    def logged(self, run, text):
+    def logged(self, run, text, times=1):
         log = Path(run["log"])
-        until(lambda: log.exists() and text in log.read_text(), f"{text!r} in the log")
+        until(lambda: log.exists() and log.read_text().count(text) >= times, f"{text!r} in the log")
+
+    def ended(self, run):
+        """Wait for the end, and give the run with its log's text."""
+        (run,) = self.json("wait", run["id"], code=None)
+        return run | {"text": Path(run["log"]).read_text()}
+
+    def warn(self, run):
+        """Send the warning as the scheduler does before the time limit."""
+        if self.on_slurm:
+            self.call("scancel", "--batch", "--signal=USR1", run["job_ids"][-1])
+        else:
+            Path(run["dir"], "hpckit-stop").touch()
+
+    def sbatch(self, *args):
+        """Submit a rendered script as someone who has no hpckit. Gives enough of a run for `logged` and `warn`."""
+        job_id = self.call("sbatch", "--parsable", *args, env={"PATH": "/usr/bin:/bin"}).stdout.strip()
+        return {"job_ids": [job_id], "log": self.project / f"slurm-{job_id}.out"}
 
     def commit(self):
         self.sh("git init -q . && git add -A && git commit -qm work")

@@ -104,14 +104,14 @@ class LocalScheduler:
         if end := events.get("end"):
             return events.status(*end.words[:2])
         if supervised or processes.job_processes(run.record["uuid"]):
-            if events.get("start"):
+            if events.get("start") and not events.is_paused:
                 return events.status("RUNNING")
             if board.file(run.job_id, "hold").exists():
                 return Status("PENDING", "JobHeldUser")
             waiting = events.get("wait")
             return Status("PENDING", waiting.words[0] if waiting and waiting.words != ["JobHeldUser"] else None)
         board.clear(run.job_id)
-        return events.status() if events.exit_code is not None else events.status("NODE_FAIL", "SupervisorLost")
+        return events.status() if events.status().finished else events.status("NODE_FAIL", "SupervisorLost")
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from hpckit.errors import HpckitError
 from hpckit.runs.events import note
-from hpckit.runs.run import Run
+from hpckit.runs.run import DONE_NAME, STOP_NAME, Run
 from hpckit.schedulers.local import processes
 from hpckit.schedulers.local.board import HEARTBEAT, Board
 
 KILL_WAIT = 10  # seconds from TERM to KILL
+_TIME_TO_PAUSE = 3  # seconds past the limit, at which the script of a job with `requeue` ends its program itself
 _TICK = 0.1
 _LONGEST_QUEUE_TICK = 1
 
@@ -28,17 +29,38 @@ class Supervisor:
         self.board = Board(run.dir.parent.parent, run.record["host"])
         self.awaited = list(run.record["after"])
         self.gpu_locks: dict[str, int] = {}
+        self.restarts = 0
         self.terminated = False
         self.last_beat = time.monotonic()
 
     def supervise(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        for inherited in (signal.SIGINT, signal.SIGHUP):  # as under nohup; bash could not undo it for the program
+            signal.signal(inherited, signal.SIG_DFL)
         processes.adopt_orphans()
         try:
             ending = self._wait_for_turn() or self._run_script()
+            while self._has_paused(ending):
+                self.restarts += 1
+                self._give_way()
+                ending = self._wait_for_turn() or self._run_script()
             note(self.run.events_file, "end", *ending)
         finally:
             self.board.clear(self.job_id)
+
+    def _has_paused(self, ending: list[str]) -> bool:
+        if ending[0] == "CANCELLED" or self.restarts >= (self.experiment.requeue or 0):
+            return False
+        if ending[0] == "TIMEOUT" and not (self.run.dir / DONE_NAME).exists():
+            note(self.run.events_file, "pause", "time_limit")
+        return self.run.events().is_paused
+
+    def _give_way(self) -> None:
+        """Free the GPUs for long enough that a job which waits for them sees it."""
+        for lock in self.gpu_locks.values():
+            os.close(lock)
+        time.sleep(3 * _LONGEST_QUEUE_TICK if self.gpu_locks else 0)
+        self.gpu_locks = {}
 
     def _cancelled(self) -> bool:
         """Asked on every tick, so this is also where the heart beats."""
@@ -106,17 +128,29 @@ class Supervisor:
     def _watch(self, script: "subprocess.Popen[bytes]") -> str | None:
         """Wait for the script to end. Gives the state if it had to be stopped."""
         limit = time.monotonic() + self.experiment.time if self.experiment.time else float("inf")
+        warn_at = limit - self.experiment.warning.before if self.experiment.warning else float("inf")
+        limit += _TIME_TO_PAUSE if self.experiment.requeue else 0
         while not (cancelled := self._cancelled()) and time.monotonic() < limit:
             if _ends_within(script, _TICK):
                 return None
-        if self.run.events().get("exit"):  # the program had finished, and the script is only tidying up
+            if time.monotonic() >= warn_at and self._warn():
+                warn_at = float("inf")
+        if self.run.events().has_ended:  # the program had finished, and the script is only tidying up
             _ends_within(script, KILL_WAIT)
-            return "FAILED" if self.run.events().exit_code else "COMPLETED"
+            return "COMPLETED" if self.run.events().exit_code == 0 else "FAILED"
         with suppress(OSError), open(self.run.log, "a") as log:
             log.write(f"hpckit: {'cancelled' if cancelled else 'the time limit is reached'}\n")
         script.terminate()
         _ends_within(script, KILL_WAIT)
         return "CANCELLED" if cancelled else "TIMEOUT"
+
+    def _warn(self) -> bool:
+        """False while the script is not ready for it."""
+        events = self.run.events()
+        if is_ready := bool(events.get("start")) and not events.is_paused:
+            with suppress(OSError):
+                (self.run.dir / STOP_NAME).touch()
+        return is_ready
 
     def _variables(self) -> dict[str, str]:
         """Slurm's, but for SLURM_NTASKS and the step's: with those, Lightning and JAX would go looking for Slurm."""
@@ -132,6 +166,7 @@ class Supervisor:
             "SLURM_NODEID": 0,
             "SLURM_PROCID": 0,
             "SLURM_LOCALID": 0,
+            "SLURM_RESTART_COUNT": self.restarts or None,
             "SLURM_SUBMIT_DIR": self.run.batch["submit_dir"] if self.run.batch else self.run.record["submitted_from"],
             "SLURM_CPUS_ON_NODE": experiment.cpus or os.cpu_count(),
             "SLURM_CPUS_PER_TASK": experiment.cpus,

@@ -1,0 +1,63 @@
+"""`rerun --resume`: another job in an ended run's folder."""
+
+import os
+from pathlib import Path
+
+COUNTS = 'run: echo "$word" >>notes.txt; cat notes.txt; exit "$code"\nvars: {word: one, code: 3}'
+
+
+def test_it_continues_with_the_files_and_leaves_the_frozen_code_alone(site):
+    site.write(
+        {"exp.yaml": COUNTS + "\nsetup: if [[ $word == two ]]; then echo changed >>kept.txt; fi", "kept.txt": "a\n"}
+    )
+    first = site.ended(site.submit())
+    assert Path(first["workdir"], "kept.txt").stat().st_nlink > 1
+    followed = site.hpckit("rerun", "--resume", "-s", "word=two", "-s", "code=0", "--follow").stdout
+    assert followed.splitlines()[1].startswith("hpckit: resumed")
+    run = site.show(first)
+    assert (run["state"], run["uuid"], run["rerun_of"]) == ("COMPLETED", first["uuid"], None)
+    assert [attempt["exit_code"] for attempt in run["attempts"]] == [3, 0]
+    assert Path(run["workdir"], "notes.txt").read_text() == "one\ntwo\n"
+    assert Path(run["workdir"], "kept.txt").read_text() == "a\nchanged\n"
+    assert Path(run["code"], "kept.txt").read_text() == "a\n"
+    assert [listed["id"] for listed in site.json("ps", "-a")] == [run["id"]]
+
+
+def test_only_the_last_attempts_error_counts(local):
+    local.write({"exp.yaml": "run: test -e seen && exit 4; touch seen; python -c 'import nowhere'"})
+    assert local.ended(local.submit())["cause"] == "module_not_found"
+    local.hpckit("rerun", "--resume", "--wait", code=1)
+    assert local.json("why")["cause"] == "failed"
+
+
+def test_a_run_that_never_started_can_resume(site):
+    site.write({"exp.yaml": "run: cat exp.yaml"})
+    run = site.submit("--hold")
+    assert "only an ended run can resume" in site.refused("rerun", "--resume")
+    site.hpckit("cancel", run["id"])
+    assert "keeps its id" in site.refused("rerun", "--resume", "-n", "other")
+    site.hpckit("rerun", "--resume")
+    assert "run: cat" in site.completed(run)["text"]
+
+
+def test_a_refused_resume_leaves_the_run_as_it_was(slurm):
+    slurm.write({"exp.yaml": 'run: touch "$HPCKIT_DONE_FILE"'})
+    run = slurm.finish()
+    before = {name: Path(run["dir"], name).read_bytes() for name in os.listdir(run["dir"]) if name != "work"}
+    assert "Slurm refused" in slurm.refused("rerun", "--resume", "--no-check", "--gpu", "99")
+    assert {name: Path(run["dir"], name).read_bytes() for name in os.listdir(run["dir"]) if name != "work"} == before
+
+
+def test_resumes_at_once_make_one_job(slurm):
+    run = slurm.finish("--", "true")
+    rivals = [slurm.start("hpckit", "rerun", "--resume", "--hold") for _ in range(4)]
+    assert sorted(rival.wait() for rival in rivals) == [0, 2, 2, 2]
+    assert sorted(slurm.slurm_jobs()) == sorted(slurm.show(run)["job_ids"])
+    assert slurm.show(run)["state"] == "PENDING"
+
+
+def test_an_existing_script_resumes_with_its_run_dir(slurm):
+    slurm.write({"job.sh": '#!/bin/bash\necho x >>"$HPCKIT_RUN_DIR/count"\n'})
+    run = slurm.finish("job.sh")
+    slurm.hpckit("rerun", "--resume", "--wait")
+    assert Path(run["dir"], "count").read_text() == "x\nx\n"
