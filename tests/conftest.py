@@ -82,4 +82,4 @@ def mini(request, shared_folder):
         cluster.start()
         yield site
     finally:
-        cluster.stop()
+        cluster.close()

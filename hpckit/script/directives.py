@@ -44,7 +44,7 @@ def slurm_time(seconds: int) -> str:
 
 def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | bool]]:
     """An option and its value, by the name under which a site omits it."""
-    ranks, warning = experiment.ranks_per_node, experiment.warning
+    warning = experiment.warning
     asked = {
         "partition": ("partition", None if experiment.partition == LOCAL else experiment.partition),
         "account": ("account", experiment.account),
@@ -54,11 +54,10 @@ def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | boo
         "nodes": ("nodes", experiment.nodes or (1 if site.gpu_option == "gpus" and experiment.gpu_count else None)),
         "gpus": (site.gpu_option, _gpus(experiment, site.gpu_option)),
         "cpus": ("cpus-per-task", experiment.cpus),
-        # Slurm's default is one CPU for each task, and the ranks would all share it.
-        "ntasks-per-node": ("ntasks-per-node", None if experiment.cpus or ranks == 1 else ranks),
         "mem": ("mem", None if experiment.mem is None else slurm_memory(experiment.mem)),
         "time": ("time", None if experiment.time is None else slurm_time(experiment.time)),
         **{("sbatch.gpus" if name == "gpus" else name): (name, value) for name, value in experiment.sbatch.items()},
+        **_tasks(experiment, site),
         # Most sites restart a job after a node failure or preemption, from the top and over its own log.
         "no-requeue": ("no-requeue", None if experiment.requeue else True),
         "requeue": ("requeue", True if experiment.requeue else None),
@@ -68,6 +67,15 @@ def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | boo
     return {
         key: (name, True if value is True else str(value)) for key, (name, value) in asked.items() if value is not None
     }
+
+
+def _tasks(experiment: Experiment, site: Site) -> dict[str, tuple[str, int | None]]:
+    """Slurm's default is one CPU for each task, so without `cpus` a launcher asks for a task for each rank."""
+    tasks = 1 if experiment.cpus and "cpus" not in site.omit else experiment.ranks_per_node
+    # Some sites want `ntasks: 1` in every job. Under a launcher, that has to mean one on each node.
+    if experiment.launcher and (tasks > 1 or "ntasks" in experiment.sbatch):
+        return {"ntasks": ("ntasks", None), "ntasks-per-node": ("ntasks-per-node", tasks)}
+    return {}
 
 
 def _gpus(experiment: Experiment, option: str) -> str | None:

@@ -117,7 +117,7 @@ def _check_launcher(experiment: Experiment, problems: Problems) -> None:
             place = experiment.where(f"vars.{name}") or experiment.where(f"env.{name}")
             problems.add(place, f"the launcher sets {name} for each rank. Remove it, or choose another name.")
     for name, value in experiment.sbatch.items():
-        if name.startswith("ntasks") or name == "cpus-per-task":
+        if (name.startswith("ntasks") and clashes(name, value)) or name == "cpus-per-task":
             fix = "Use `cpus`, which counts per node." if name == "cpus-per-task" else "Use `gpus` or `procs`."
         elif name in CLASHES["gpus"] and clashes(name, value):
             fix = "Use `gpus`, which counts per node."

@@ -72,9 +72,9 @@ def test_restarts_by_slurm_itself_count_toward_the_cap(mini):
     mini.write({"exp.yaml": "run: echo working; sleep 3600\nrequeue: 1\npartition: short"})
     run = mini.submit()
     mini.logged(run, "working")
-    mini.cluster.admin(
-        "scontrol update nodename=mini state=down reason=fan; scontrol update nodename=mini state=resume"
-    )
+    mini.cluster.admin("scontrol update nodename=mini state=down reason=fan")
+    until(lambda: mini.job_field(run, "State") == "PENDING", "the requeue")
+    mini.cluster.admin("scontrol update nodename=mini state=resume || true")  # it may have come back by itself
     mini.logged(run, "working", times=2)
     mini.sbatch("-c8", "-w", "mini", "--wrap=true")
     run = mini.ended(run)
@@ -83,7 +83,7 @@ def test_restarts_by_slurm_itself_count_toward_the_cap(mini):
 
 
 @pytest.mark.parametrize("mini", [TWO_NODES], indirect=True)
-def test_a_node_that_dies_unnoticed_is_survived(mini):
+def test_a_crash_that_echoes_a_dead_node_is_survived(mini):
     program = """
         import os, pathlib, sys, time
         if "SLURM_RESTART_COUNT" not in os.environ:
@@ -97,9 +97,10 @@ def test_a_node_that_dies_unnoticed_is_survived(mini):
     mini.logged(run, "pid", times=2)
     mini.cluster.kill_node(int(re.search(r"rank1\]:pid (\d+)", Path(run["log"]).read_text())[1]))
     Path(run["workdir"], "peer-is-gone").touch()
-    mini.logged(run, "paused (node failure)")
+    mini.logged(run, "connection reset")
+    until(lambda: "down" in mini.call("sinfo", "-h", "-n", "mini2", "-o", "%T").stdout, "Slurm to notice")
     mini.cluster.boot_node()
-    assert causes(mini.completed(run)) == ["node_failure", None]
+    assert [attempt["state"] for attempt in mini.completed(run)["attempts"]] == ["REQUEUED", "COMPLETED"]
 
 
 def test_a_cancel_just_before_the_requeue_wins(slurm):

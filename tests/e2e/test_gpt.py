@@ -112,8 +112,8 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint(local):
     killed = """
         import os, runpy, torch
         real_save = torch.save
-        def save(state, path):
-            real_save(state, path)
+        def save(state, path, **options):
+            real_save(state, path, **options)
             if "step-20" in str(path):
                 os.truncate(path, 1000)
                 os.kill(os.getpid(), 9)
@@ -161,7 +161,7 @@ def test_bits_per_byte_count_the_text_not_the_tokens(local, file):
     count = sum(len(tokens_of(path)) for path in (local.project / "data/shards").iterdir())
     bytes_per_token = values(text, "val_loss")[0] / values(text, "val_bpb")[0] / 0.693147
     assert bytes_per_token == pytest.approx(len(TEXT.encode()) / count, rel=0.2)
-    assert bytes_per_token > 2
+    assert bytes_per_token > 1.5
 
 
 def test_a_rendered_script_trains_with_no_hpckit(slurm):

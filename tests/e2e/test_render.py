@@ -128,3 +128,18 @@ def test_a_missing_secret_stops_the_script(local):
     local.hpckit("render", "-o", "job.sbatch")
     done = local.call("bash", "job.sbatch", code=1)
     assert (done.stdout, done.stderr) == ("", "TOKEN is not set. Export it, or add it to .env.\n")
+
+
+@pytest.mark.parametrize("launcher", ["none", "torchrun", "deepspeed", "srun"])
+@pytest.mark.parametrize("warning", ["", "warn: {signal: INT}", "requeue: 2\nwarn: {signal: USR1}\nnodes: 2"])
+def test_shellcheck_passes_for_long_and_distributed_jobs(local, launcher, warning):
+    need(shutil.which("shellcheck"), "shellcheck")
+    local.write({"exp.yaml": f"run: python train.py\nlauncher: {launcher}\n{warning}"})
+    local.sh("hpckit render -o job.sbatch; shellcheck job.sbatch")
+
+
+def test_a_script_without_the_stop_file_is_stale_only_if_it_is_warned(local):
+    for settings, code in (("", 0), ("requeue: 1", 1)):
+        local.write({"exp.yaml": f"run: python train.py\n{settings}"})
+        local.sh("hpckit render | grep -v '^export HPCKIT_STOP_FILE' >job.sbatch")
+        local.hpckit("render", "-o", "job.sbatch", "--check", code=code)

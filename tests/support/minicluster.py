@@ -41,6 +41,7 @@ class MiniCluster:
         extra = ACCOUNTING if accounting else ""
         if nodes[1:]:
             extra += f"NodeName={nodes[1]} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port + 2} CPUs=8\n"
+            extra += "SlurmdTimeout=20\n"
         if job_filter:
             (folder / "job_submit.lua").write_text(FILTER.replace("BODY", job_filter))
             extra += "JobSubmitPlugins=lua\n"
@@ -126,6 +127,14 @@ PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60 GraceTime={grace}
             daemon = self.daemons.pop()
             daemon.kill()
             daemon.wait()
+
+    def close(self):
+        """A job that outlived this cluster would report its end to the next, which has the same port and ids."""
+        self.stop()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("SLURM_CONF") == str(self.conf):
+                    process.kill()
 
     def forget(self):
         self.stop()

@@ -50,6 +50,7 @@ def test_every_cause_is_listed():
     source = "".join((REPO / "hpckit" / name).read_text() for name in ("advice/ended.py", "api/explaining.py"))
     causes = {cause for _, cause, _ in reasons._FAMILIES} | {cause for cause, _ in failure._SIGNATURES}
     causes |= set(re.findall(r'(?:Explanation\(\s*|return )"(\w+)",', source)) | {"waiting", "nccl_timeout"}
+    causes |= set(re.findall(r'cause, what = "(\w+)"', source))
     cells = re.findall(r"(?m)^\| (`.*?) \|", (REPO / "docs/why.md").read_text())
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == causes
 

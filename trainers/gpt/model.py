@@ -34,9 +34,9 @@ class Block(nn.Module):
         batch, length, width = x.shape
         q, k, v = self.qkv(self.attention_norm(x)).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
-        x = x + self.dropout(self.merge(attended.reshape(batch, length, width)))
-        change: Tensor = self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
-        return x + change
+        mixed = x + self.dropout(self.merge(attended.reshape(batch, length, width)))
+        result: Tensor = mixed + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(mixed)))))
+        return result
 
 
 class GPT(nn.Module):

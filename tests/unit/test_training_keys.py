@@ -1,0 +1,92 @@
+"""`launcher`, `procs`, `requeue` and `warn`, as people type them."""
+
+import json
+
+import pytest
+
+from hpckit.errors import InputError
+from hpckit.runs.logs import RankReader
+from hpckit.script.directives import as_directives, options_for
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.problems import Problems
+from hpckit.spec.site import Site
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "exp.yaml").write_text(text if "run:" in text else f"run: python t.py\n{text}")
+        problems = Problems()
+        experiment, _ = load_file(tmp_path / "exp.yaml", Overrides(), problems)
+        problems.raise_if_any()
+        return experiment
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "directives"),
+    [
+        ("requeue: 3", "--requeue --open-mode=append --signal=B:USR1@120"),
+        ("requeue: 3\nwarn: {before: 1:30, signal: SIGusr2}", "--requeue --open-mode=append --signal=B:USR1@90"),
+        ("warn: {before: 5m}", "--no-requeue --signal=B:USR1@300"),
+        ("requeue: 0", "--no-requeue"),
+        ("requeue: no\nwarn: false\nlauncher: none", "--no-requeue"),
+        ("launcher: TorchRun\ngpus: 4", "--gres=gpu:4 --ntasks-per-node=4 --no-requeue"),
+        ("launcher: srun\ngpus: 4\ncpus: 16", "--gres=gpu:4 --cpus-per-task=16 --no-requeue"),
+        ("launcher: srun\nnodes: 2\nsbatch: {ntasks: 1}", "--nodes=2 --ntasks-per-node=1 --no-requeue"),
+    ],
+)
+def test_directives(load, text, directives):
+    experiment = load(text)
+    assert " ".join(as_directives(options_for(experiment, Site()))) == directives
+    assert Experiment.from_json(json.loads(json.dumps(experiment.to_json()))) == experiment
+
+
+def test_ranks_get_a_cpu_each_where_the_site_omits_cpus(load):
+    assert options_for(load("launcher: srun\nprocs: 4\ncpus: 8"), Site(omit=("cpus",)))["ntasks-per-node"] == "4"
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "said"),
+    [
+        ("time: 2m\nrequeue: 1", 3, "warn: {before: 30s}"),
+        ("time: 5m\nwarn: {before: 5m}", 3, "would stop at once"),
+        ("warn: {before: 60}", 2, "`before: 60s` or `before: 60m`"),
+        ("warn: {before: 0s}", 2, "from 1 second"),
+        ("warn: {before: 1d}", 2, "to 18 hours"),
+        ("warn: {befor: 1m}", 2, "Did you mean `before`?"),
+        ("warn: {before:1m}", 2, "Write it like"),
+        ("warn: 5m", 2, "warn: {before: 5m"),
+        ("warn: {signal: KILL}", 2, "USR1, USR2"),
+        ("requeue: true", 2, "Say how many"),
+        ("requeue: -1", 2, "Say how many"),
+        ("sbatch: {requeue: true}", 2, "has its own key"),
+        ("requeue: 1\nsbatch: {signal: USR1@60}", 3, "would not reach"),
+        ("requeue: 1\nsbatch: {open-mode: truncate}", 3, "erase the log"),
+        ("launcher: torch", 2, "Did you mean torchrun?"),
+        ("procs: 2", 2, "needs a launcher"),
+        ("launcher: srun\nprocs: 5000", 3, "over the limit"),
+        ("launcher: srun\nsbatch: {ntasks-per-node: 4}", 3, "Use `gpus` or `procs`"),
+        ("launcher: srun\nsbatch: {gres: 'gpu:2'}", 3, "Use `gpus`"),
+        ("launcher: srun\nvars: {RANK: 8}", 3, "sets RANK"),
+        ("run: cd x && torchrun t.py\nlauncher: torchrun", 1, "each would start torchrun again"),
+        ("run: [deepspeed, t.py]\nlauncher: deepspeed", 1, "each would start deepspeed again"),
+        ("run: t.py --lr 1\nlauncher: torchrun", 1, "`python t.py`"),
+    ],
+)
+def test_mistakes(load, text, line, said):
+    with pytest.raises(InputError) as raised:
+        load(text)
+    assert f"exp.yaml:{line}: " in str(raised.value)
+    assert said in str(raised.value)
+
+
+def test_a_ranks_line_is_given_once_it_is_whole(tmp_path):
+    log = tmp_path / "log"
+    log.write_bytes(b"[rank1]:one\n[rank10]:other\n[rank0]:[rank1]:quoted\n[rank1]:" + b"x" * 100_000)
+    reader = RankReader(log, 1)
+    assert b"".join(reader.new_bytes()) == b"one\n"
+    log.write_bytes(log.read_bytes() + b"\n")
+    assert b"".join(reader.new_bytes()) == b"x" * 100_000 + b"\n"
