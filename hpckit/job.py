@@ -37,7 +37,8 @@ def should_stop() -> bool:
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return stop
-    backend = str(distributed.get_backend())
+    # Such as `cpu:gloo,cuda:nccl`. get_backend() says `undefined` where torch chose, and is all that torch 1 has.
+    backend = str(getattr(distributed, "get_backend_config", distributed.get_backend)())
     device = "cpu" if "cpu:" in backend else "cuda" if "nccl" in backend else "xpu" if "xccl" in backend else "cpu"
     votes = sys.modules["torch"].tensor([int(stop)], device=device)
     distributed.all_reduce(votes)

@@ -29,7 +29,7 @@ def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation
     if job.state == "OUT_OF_MEMORY" or (starved and job.state in ("FAILED", "COMPLETED")):
         return _out_of_memory(subject, cluster)
     if job.reason in ("RequeueLimit", "RequeueFailed"):
-        return _unfinished(subject)
+        return _unfinished(subject, find_failure(log, 1))
     if job.state == "FAILED":
         return _never_ran(subject) or _from_log(subject, find_failure(log, job.exit_code), cluster)
     label, after = subject.label, _after(subject)
@@ -98,14 +98,15 @@ def _time_limit(subject: Subject, cluster: Cluster | None) -> Explanation:
     return Explanation("time_limit", message, subject.again(Change("time", min(limit * 2, most or limit * 2))))
 
 
-def _unfinished(subject: Subject) -> Explanation:
+def _unfinished(subject: Subject, failure: Failure) -> Explanation:
     restarts = plural(subject.run.experiment.requeue or 0, "restart") if subject.run else "restarts"
     if subject.job.reason == "RequeueLimit":
-        cause, what = "requeue_limit", f"has used up its {restarts} and has not finished."
-        what += " If it had, the program should make HPCKIT_DONE_FILE."
+        cause, what = "requeue_limit", f"was warned before it had finished, and has used up its {restarts}."
     else:
         cause, what = "requeue_failed", "paused, but Slurm did not requeue it."
-    return Explanation(cause, f"{subject.label} {what}", subject.command("rerun") + " --resume")
+    error = f" Its last attempt ended with {failure.error}" if failure.error else ""
+    excerpt = failure.lines[-_MOST_LINES:] if failure.error else []
+    return Explanation(cause, f"{subject.label} {what}{error}", subject.command("rerun") + " --resume", excerpt)
 
 
 def _cancelled(subject: Subject) -> Explanation:

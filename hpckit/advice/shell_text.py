@@ -37,5 +37,10 @@ def _point_out_layout(experiment: Experiment, warn: Warn) -> None:
     ranks = experiment.ranks_per_node
     if experiment.cpus and experiment.cpus < ranks:
         warn(f"{ranks} ranks will share {plural(experiment.cpus, 'CPU')}: `cpus` counts for the whole node.")
-    if experiment.launcher and experiment.procs not in (None, ranks):
+    if experiment.launcher and experiment.procs not in (None, ranks) and experiment.where("gpus") not in ("--gpu", ""):
         warn(f"There is one rank for each GPU, {ranks} on a node: `procs` counts only without GPUs.")
+    if experiment.warning and isinstance(experiment.run, str) and re.search(r"(?m)(^|[;&]) *srun ", experiment.run):
+        warn(
+            "Slurm ends the tasks of your own srun with TERM as preemption begins, and `warn.signal` may kill them. "
+            "With `launcher: srun` or `launcher: torchrun` instead, they get time to save."
+        )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hpckit.advice import programs, storage
-from hpckit.advice.check import Checker, way_out
+from hpckit.advice.check import Checker, candidates, way_out
 from hpckit.advice.wording import Change
 from hpckit.api.drafts import Draft
 from hpckit.runs.batch import ANY, Batch, log_path
@@ -18,6 +18,7 @@ from hpckit.spec import sbatch_options
 from hpckit.spec.experiment import Experiment, resolve_path
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
+from hpckit.spec.units import describe_duration
 from hpckit.staging.listing import Listing
 
 
@@ -72,6 +73,8 @@ def check_on_cluster(draft: Draft, checker: Checker, try_out: Callable[[], Trial
     experiment = draft.experiment
     if "clusters" in experiment.sbatch or os.environ.get("SLURM_CLUSTERS"):  # its facts are not this cluster's
         return
+    if experiment.warning and experiment.time is None:
+        _check_warning(draft, experiment.warning.before, checker, problems)
     for index, options in enumerate(draft.components()):
         verdict = checker.judge(read_request(options), try_out)
         for number, obstacle in enumerate(verdict.obstacles):
@@ -87,6 +90,18 @@ def check_on_cluster(draft: Draft, checker: Checker, try_out: Callable[[], Trial
             problems.add(place, f"{text} {fix}".rstrip())
         if verdict.obstacles and verdict.site_says:
             problems.add("", f"The site says:\n{verdict.site_says}")
+
+
+def _check_warning(draft: Draft, before: int, checker: Checker, problems: Problems) -> None:
+    """With no `time`, the job gets the partition's."""
+    cluster = checker.cluster
+    for partition in candidates(read_request(draft.components()[0]), cluster) if cluster else ():
+        if (limit := partition.default_time or partition.max_time) and limit <= before:
+            problems.add(
+                where(draft.experiment, "warn"),
+                f"the warning comes {describe_duration(before)} before the limit, but partition {partition.name} gives "
+                f"{describe_duration(limit)}, so the job would stop at once. Set `time`, or a shorter `warn.before`.",
+            )
 
 
 def check_visible(draft: Draft, root: Path, problems: Problems, warn: Warn) -> None:

@@ -114,7 +114,12 @@ def attempt_lines(attempts: Sequence[Attempt]) -> str:
             time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started)),
             span(attempt.ended - attempt.started) if attempt.ended else "",
             attempt.nodes or "",
-            attempt.state + (f" ({attempt.cause.replace('_', ' ')})" if attempt.cause else ""),
+            attempt.state
+            + (
+                f" ({str(attempt.cause).replace('_', ' ')})"
+                if attempt.cause not in (None, "cancelled", "failed")
+                else ""
+            ),
         ]
         for number, attempt in enumerate(attempts, 1)
     ]

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpckit.runs.run import Run
+from hpckit.runs.run import OWN_NAMES, Run
 
 
 def outputs(run: Run, code: Path | None) -> Iterator[Path]:
     """New or changed files. A new folder is given whole, so a million checkpoints cost no more than one."""
     yield from _changed(run.tree, code) if code else ()
     for entry in _entries(run.dir):
-        if entry.name != run.tree.name and not entry.name.startswith("hpckit-") and not entry.name.endswith(".tmp"):
+        if not OWN_NAMES.fullmatch(entry.name) and not entry.name.endswith(".tmp"):
             yield Path(entry.path)
 
 

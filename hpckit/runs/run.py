@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -24,6 +25,9 @@ EVENTS_NAME = "hpckit-events"
 OWN_SCRIPT_NAME = "hpckit-script"
 STOP_NAME = "hpckit-stop"
 DONE_NAME = "hpckit-done"
+OWN_NAMES = re.compile(
+    r"work|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|thawed|launch\.sh|ending|failed)"
+)
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
 _IN_FLIGHT = 10  # seconds for which the sbatch of a killed submit may still get through
@@ -202,10 +206,20 @@ class Run:
 
     def settle(self, status: Status) -> None:
         """Keep the final status, so that no scheduler is asked about this run again."""
+        if self.was_resumed_since():
+            return
         self.record["outcome"] = status._asdict()
         with suppress(OSError):  # on full or read-only storage, the next command works it out again
             self.secrets_file.unlink(missing_ok=True)
             self.save()
+
+    def was_resumed_since(self) -> bool:
+        """If so, this takes the new record: a command that has watched for long must not write the old one back."""
+        with suppress(OSError, HpckitError):
+            if (current := Run.load(self.dir)).resumes != self.resumes:
+                self.record = current.record
+                return True
+        return False
 
     def withdraw(self) -> bool:
         """Make sure that a job that turns up late does not run: the script needs its events file to start."""

@@ -8,7 +8,7 @@ from hpckit.slurm.commands import without_slurm_variables
 
 # These describe the submitting shell's own job, terminal or GPUs, and would be wrong in the new job.
 _ALWAYS_STALE = re.compile(
-    r"HPCKIT_(RUN|STOP|DONE|RANK|LOCAL)_\w+|TMUX(_PANE)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"HPCKIT_(RUN|STOP|DONE|RANK|LOCAL)_\w+|HPCKIT_RESUME|TMUX(_PANE)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 _STALE_INSIDE_A_JOB = re.compile(
     r"TMPDIR|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(PMIX?|OMPI_COMM|TORCHELASTIC)_\w+"

@@ -62,6 +62,8 @@ def _as_one(tasks: Sequence[Job]) -> Job:
 
 
 def adopt(run: Run, job_id: str) -> None:
+    if run.was_resumed_since():
+        return
     run.record["job_ids"] = [job_id]
     with suppress(OSError):
         run.save()

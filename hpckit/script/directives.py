@@ -45,6 +45,7 @@ def slurm_time(seconds: int) -> str:
 def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | bool]]:
     """An option and its value, by the name under which a site omits it."""
     warning = experiment.warning
+    must_be_even = experiment.launcher and site.gpu_option == "gpus" and "gpus" not in site.omit
     asked = {
         "partition": ("partition", None if experiment.partition == LOCAL else experiment.partition),
         "account": ("account", experiment.account),
@@ -53,6 +54,8 @@ def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | boo
         # --gpus counts for the whole job, so the nodes must be pinned for it to mean "per node".
         "nodes": ("nodes", experiment.nodes or (1 if site.gpu_option == "gpus" and experiment.gpu_count else None)),
         "gpus": (site.gpu_option, _gpus(experiment, site.gpu_option)),
+        # Slurm may spread --gpus unevenly, while a launcher starts as many ranks on each node.
+        **({"even": ("gpus-per-node", _gpus(experiment, "gpus-per-node"))} if must_be_even else {}),
         "cpus": ("cpus-per-task", experiment.cpus),
         "mem": ("mem", None if experiment.mem is None else slurm_memory(experiment.mem)),
         "time": ("time", None if experiment.time is None else slurm_time(experiment.time)),

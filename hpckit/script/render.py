@@ -105,7 +105,6 @@ def _render(
         venv=venv and path_word(venv),
         env=_in_order_of_use(experiment.env),
         command=bash,
-        sets=experiment.sets,
         delimiter=quoting.delimiter(bash),
         restarts="1 restart is" if experiment.requeue == 1 else f"{experiment.requeue} restarts are",
         text_alarms=[code for code, pattern in _TEXT_ALARMS.items() if any(re.search(pattern, t) for t in texts)],

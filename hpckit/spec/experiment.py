@@ -70,10 +70,6 @@ class Experiment:
         """`setup` and `run` as one text, for searching."""
         return f"{self.setup or ''}\n{self.run if isinstance(self.run, str) else ' '.join(self.run)}"
 
-    def sets(self, variable: str) -> bool:
-        """Whether the experiment itself gives the variable a value."""
-        return variable in self.env or variable in self.vars or f"{variable}=" in (self.setup or "")
-
     def where(self, key: str) -> str:
         return self.origins.get(key, "")
 

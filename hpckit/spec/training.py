@@ -15,7 +15,7 @@ LONGEST_WARNING = 65535  # seconds; Slurm's limit
 _OFF = ("false", "no", "off", "none")
 _ON = ("true", "yes", "on")
 _STARTS_RANKS = re.compile(
-    r"(?m)(?:^|&&|;)\s*(?:\w+=\S*\s+)*(?:exec\s+)?"
+    r"(?m)(?:^|&&|;)\s*(?:\w+=\S*\s+)*(?:(?:exec|uv run|poetry run|pixi run)\s+)?"
     r"(torchrun|deepspeed|srun|mpirun|accelerate launch|python3? -m torch\.distributed\.(?:run|launch))\s"
 )
 
@@ -104,7 +104,7 @@ def check(experiment: Experiment, problems: Problems) -> None:
 def _check_launcher(experiment: Experiment, problems: Problems) -> None:
     command = experiment.run if isinstance(experiment.run, str) else " ".join(experiment.run)
     where = experiment.where("run")
-    if nested := _STARTS_RANKS.search(command + " "):
+    if nested := _STARTS_RANKS.search(command.replace("\\\n", " ") + " "):
         problems.add(
             where,
             f"the launcher runs this command once for each rank, so each would start {nested[1]} again. "
@@ -116,6 +116,12 @@ def _check_launcher(experiment: Experiment, problems: Problems) -> None:
         if name in experiment.vars or name in experiment.env:
             place = experiment.where(f"vars.{name}") or experiment.where(f"env.{name}")
             problems.add(place, f"the launcher sets {name} for each rank. Remove it, or choose another name.")
+    for name, text in experiment.env.items():
+        if used := re.search(r"\$\{?((?:LOCAL_)?RANK|SLURM_(?:PROC|LOCAL|NODE)ID)\b", text):
+            problems.add(
+                experiment.where(f"env.{name}"),
+                f"`env` is set once, before there are ranks, so ${used[1]} would be wrong. Export {name} in `run`.",
+            )
     for name, value in experiment.sbatch.items():
         if (name.startswith("ntasks") and clashes(name, value)) or name == "cpus-per-task":
             fix = "Use `cpus`, which counts per node." if name == "cpus-per-task" else "Use `gpus` or `procs`."

@@ -163,3 +163,9 @@ def test_under_plain_sbatch_the_cap_ends_the_job_as_failed(slurm):
         slurm.warn(job)
     until(lambda: slurm.job_field(job, "State") == "FAILED", "the end")
     assert "its 1 restart is used up" in job["log"].read_text()
+
+
+def test_under_plain_sbatch_a_job_can_go_on_in_an_ended_ones_folder(slurm):
+    slurm.write({"exp.yaml": 'run: cd "$HPCKIT_RUN_DIR"; echo x >>count\nrequeue: 1'})
+    slurm.sh("hpckit render -o job.sbatch; bash job.sbatch; HPCKIT_RESUME=$(echo runs/*) sbatch --wait job.sbatch")
+    assert [file.read_text() for file in slurm.project.glob("runs/*/count")] == ["x\nx\n"]

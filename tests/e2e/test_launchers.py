@@ -70,15 +70,18 @@ def test_each_rank_gets_the_command_as_typed_and_what_setup_defined(site):
             "exp.yaml": """
                 launcher: srun
                 procs: 2
-                env: {OMP_NUM_THREADS: 5}
+                env: {OMP_NUM_THREADS: 5, MEET: "$MASTER_ADDR:$MASTER_PORT"}
                 setup: |
                   echo once >>setups
-                  word='a  b'
+                  # export MASTER_PORT=1
+                  trap 'exit 9' ERR
+                  words=(x 'a  b') unused=$(seq 40000)
                   shout() { echo "$1!"; }
                 run: |
                   cat <<END_OF_COMMAND
-                  $RANK $word \\$HOME ${local_rank:-none} $OMP_NUM_THREADS
+                  $RANK ${words[1]} \\$HOME ${local_rank:-none} $OMP_NUM_THREADS
                   END_OF_COMMAND
+                  [[ $MEET == 127.0.0.1:[23]???? ]]
                   shout "$RANK"
                   printf '10%%\\r20%%\\r\\377no line end'
             """
@@ -165,26 +168,26 @@ def test_a_port_in_use_is_passed_over(local):
     assert 20000 <= port < 32768
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "srun"])
-def test_a_cancel_gives_every_rank_time_to_save(site, launcher):
+@pytest.mark.parametrize(("launcher", "procs"), [("torchrun", 2), ("srun", 2), ("srun", 1)])
+def test_a_cancel_gives_every_rank_time_to_save(site, launcher, procs):
     program = """
         import os, pathlib, signal, sys, time
         def save(*_):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            time.sleep(2 * int(os.environ["RANK"]))
+            time.sleep(5 if os.environ["RANK"] == "0" else 0)
             pathlib.Path("saved" + os.environ["RANK"]).touch()
             sys.exit(3)
         signal.signal(signal.SIGTERM, save)
         print("ready", os.getpid())
         time.sleep(3600)
     """
-    site.write({"t.py": program, "exp.yaml": f"run: python t.py; echo next\nlauncher: {launcher}\nprocs: 2"})
+    site.write({"t.py": program, "exp.yaml": f"run: python t.py; echo next\nlauncher: {launcher}\nprocs: {procs}"})
     run = site.submit()
-    site.logged(run, "ready", times=2)
+    site.logged(run, "ready", times=procs)
     site.hpckit("cancel", run["id"])
     run = site.ended(run)
     assert (run["state"], run["exit_code"]) == ("CANCELLED", None)
-    assert {"saved0", "saved1"} <= set(os.listdir(run["workdir"])), run["text"]
+    assert {f"saved{rank}" for rank in range(procs)} <= set(os.listdir(run["workdir"])), run["text"]
 
 
 def test_a_rendered_script_launches_with_no_hpckit(slurm):

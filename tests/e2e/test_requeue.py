@@ -224,3 +224,20 @@ def test_the_job_module_works_outside_a_job(local):
 def test_a_plain_job_has_the_variables_too(site):
     run = site.finish("--", 'test ! -e "${HPCKIT_STOP_FILE:?}" && touch "$HPCKIT_DONE_FILE"')
     assert site.show(run)["outputs"] == []
+
+
+def test_a_rank_that_dies_after_the_warning_ends_the_others_later(local):
+    script = "echo up; until [[ -e $HPCKIT_STOP_FILE ]]; do sleep 0.1; done; ((RANK)) && exit 7; sleep 4; touch saved; sleep 1h"
+    local.write({"exp.yaml": f"run: |\n  {script}\nlauncher: srun\nprocs: 2\nwarn: {{before: 8s}}"})
+    run = local.submit()
+    local.logged(run, "up", times=2)
+    local.warn(run)
+    assert local.ended(run)["exit_code"] == 7
+    assert Path(run["workdir"], "saved").exists()
+
+
+def test_a_warning_as_long_as_the_partitions_time_is_refused(slurm):
+    slurm.write({"exp.yaml": "run: srun true\nrequeue: 1\nwarn: {before: 5h}"})
+    refusal = slurm.refused("submit")
+    assert "exp.yaml:3: the warning comes 5 hours before the limit, but partition cpu gives 4 hours" in refusal
+    assert "your own srun" in refusal

@@ -1,6 +1,7 @@
 """`rerun --resume`: another job in an ended run's folder."""
 
 import os
+import signal
 from pathlib import Path
 
 COUNTS = 'run: echo "$word" >>notes.txt; cat notes.txt; exit "$code"\nvars: {word: one, code: 3}'
@@ -61,3 +62,17 @@ def test_an_existing_script_resumes_with_its_run_dir(slurm):
     run = slurm.finish("job.sh")
     slurm.hpckit("rerun", "--resume", "--wait")
     assert Path(run["dir"], "count").read_text() == "x\nx\n"
+
+
+def test_a_stale_watcher_does_not_undo_a_resume(site):
+    site.write({"exp.yaml": "run: test -e seen && exit; touch seen; exit 3"})
+    run = site.submit("--hold")
+    watcher = site.start("hpckit", "wait")
+    assert "is held" in watcher.stderr.readline()
+    watcher.send_signal(signal.SIGSTOP)
+    site.hpckit("release")
+    site.ended(run)
+    site.hpckit("rerun", "--resume", "--wait")
+    watcher.send_signal(signal.SIGCONT)
+    watcher.communicate()
+    assert [attempt["exit_code"] for attempt in site.show(run)["attempts"]] == [3, 0]

@@ -73,6 +73,8 @@ def test_ranks_get_a_cpu_each_where_the_site_omits_cpus(load):
         ("launcher: srun\nvars: {RANK: 8}", 3, "sets RANK"),
         ("run: cd x && torchrun t.py\nlauncher: torchrun", 1, "each would start torchrun again"),
         ("run: [deepspeed, t.py]\nlauncher: deepspeed", 1, "each would start deepspeed again"),
+        ("run: uv run torchrun t.py\nlauncher: torchrun", 1, "each would start torchrun again"),
+        ("launcher: srun\nenv: {CACHE: /tmp/$RANK}", 3, "Export CACHE in `run`"),
         ("run: t.py --lr 1\nlauncher: torchrun", 1, "`python t.py`"),
     ],
 )

@@ -1,5 +1,5 @@
 # hpckit submit exp.yaml --follow                 two ranks on CPUs, with a tiny model
-# hpckit submit exp.yaml --gpu 8 --nodes 2        a rank for each GPU, in bf16
+# hpckit submit exp.yaml -p PARTITION --gpu 8     a rank for each GPU, in bf16
 # hpckit submit exp.yaml -s ZERO_STAGE=3          DeepSpeed instead of DDP
 #
 # The job's Python needs torch, numpy and tensorboard, and deepspeed for ZeRO: name it with `venv` or `conda`.
