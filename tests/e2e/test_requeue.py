@@ -227,7 +227,8 @@ def test_a_plain_job_has_the_variables_too(site):
 
 
 def test_a_rank_that_dies_after_the_warning_ends_the_others_later(local):
-    script = "echo up; until [[ -e $HPCKIT_STOP_FILE ]]; do sleep 0.1; done; ((RANK)) && exit 7; sleep 4; touch saved; sleep 1h"
+    script = "echo up; until [[ -e $HPCKIT_STOP_FILE ]]; do sleep 0.1; done; "
+    script += "((RANK)) && exit 7; sleep 4; touch saved; sleep 1h"
     local.write({"exp.yaml": f"run: |\n  {script}\nlauncher: srun\nprocs: 2\nwarn: {{before: 8s}}"})
     run = local.submit()
     local.logged(run, "up", times=2)
