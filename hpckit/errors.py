@@ -6,7 +6,7 @@ _OTHER_STORAGE = "choose other storage with `hpckit init --storage DIR`"
 _FIXES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), f"Free some space, or {_OTHER_STORAGE}."),
     **dict.fromkeys((errno.EACCES, errno.EROFS), f"Check who may use it. If it is hpckit's own, {_OTHER_STORAGE}."),
-    **dict.fromkeys((errno.ENOLCK, errno.ENOSYS), f"Local jobs need file locks, so {_OTHER_STORAGE}."),
+    **dict.fromkeys((errno.ENOLCK, errno.ENOSYS), f"This needs file locks, so {_OTHER_STORAGE}."),
 }
 
 

@@ -1,6 +1,7 @@
 """File helpers that are safe on shared storage."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -32,3 +33,30 @@ def for_display(path: Path) -> str:
     """The path as a user would type it from the current folder."""
     relative = os.path.relpath(path)
     return str(path) if relative.startswith("../../") else relative
+
+
+def disk_usage(*folders: Path) -> int:
+    """Bytes, counting a file with several names once."""
+    sizes = {}
+    for parent, _, names in (listing for folder in folders for listing in os.walk(folder)):
+        for name in names:
+            with suppress(OSError):
+                status = os.lstat(f"{parent}/{name}")
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def remove_tree(folder: Path) -> None:
+    """Read-only folders too. Links are removed, never followed."""
+    import shutil
+
+    if not folder.is_symlink() and folder.is_dir():
+        for parent, _, _ in os.walk(folder):
+            os.chmod(parent, os.stat(parent).st_mode | 0o700)
+        shutil.rmtree(folder)
+    folder.unlink(missing_ok=True)
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)

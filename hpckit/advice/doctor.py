@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from hpckit.advice import storage
-from hpckit.advice.programs import find_conda
+from hpckit.environments.finding import find_conda
 from hpckit.errors import HpckitError
 from hpckit.slurm import jobs
 from hpckit.slurm.cluster import load_cluster
@@ -44,7 +44,7 @@ def examine(root: Path) -> Iterator[Finding]:
     except HpckitError as error:
         yield Finding("slurm", "fault", str(error), "Try `scontrol ping`. If that fails too, tell the administrators.")
     yield _storage(root, has_other_nodes)
-    conda, tmux = find_conda(), shutil.which("tmux")
+    conda, tmux = find_conda(storage=root), shutil.which("tmux")
     yield (
         Finding("conda", "ok", conda)
         if conda
@@ -52,7 +52,7 @@ def examine(root: Path) -> Iterator[Finding]:
             "conda",
             "warning",
             "no conda, mamba or micromamba found",
-            "Only `conda:` needs one. Install Miniforge, or load its module.",
+            "Only `conda:` needs one. Load its module, or let `hpckit submit` install micromamba.",
         )
     )
     yield (
@@ -138,7 +138,9 @@ def read_probe(log: str, gpus_asked: int, project: Path | None) -> Iterator[Find
     if "internet" in said:
         yield Finding("node internet", "ok", "reaches the Hub")
     else:
-        fix = "Download models and packages before you submit, and set HF_HUB_OFFLINE=1 under `env`."
+        fix = (
+            "List what jobs download under `models`, `datasets` or `prepare`, and it is fetched before they are queued."
+        )
         yield Finding("node internet", "warning", "cannot reach the Hub", fix)
     if not gpus_asked:
         yield Finding("node gpus", "ok", "none asked for; add --gpu 1 to test them")

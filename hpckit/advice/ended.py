@@ -196,6 +196,11 @@ def _known(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
         if subject.run and not subject.run.batch
         else "activate the right env"
     )
+    fetch = (
+        "list it under `models` or `datasets`, or download it in `prepare`"
+        if subject.run and not subject.run.batch
+        else "download it here first, and set HF_HUB_OFFLINE=1 for Hugging Face"
+    )
     table = {
         "cuda_out_of_memory": (
             "the GPU ran out of memory.",
@@ -204,7 +209,7 @@ def _known(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
         "disk_full": ("a disk or a quota is full.", f"free some space, then: {subject.again()}"),
         "offline": (
             "it tried to download something, and the node could not reach the internet.",
-            f"download it here first, and set HF_HUB_OFFLINE=1 for Hugging Face, then: {resubmit}",
+            f"{fetch}, then: {resubmit}",
         ),
         "nccl_timeout": (
             "NCCL timed out, because a rank hung, died or fell out of step with the others.",

@@ -34,7 +34,7 @@ _SIGNATURES = (
     (
         "environment_not_found",
         r"Could not find conda environment: (\S+)"
-        r"|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba"
+        r"|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba|the built environment is gone"
         r"|Cannot activate, prefix does not exist at: '(.+)'",
     ),
     (

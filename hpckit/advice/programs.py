@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpckit.advice.wording import choices
+from hpckit.environments.finding import find_conda, has_named_env
 from hpckit.files import for_display
+from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
 from hpckit.spec.problems import BadValue, did_you_mean
 from hpckit.spec.project import Source
@@ -20,9 +22,6 @@ _INTERPRETER = re.compile(r"(.*/)?(python[0-9.]*|bash|sh|Rscript|julia|torchrun|
 _HARMLESS = re.compile(r"\s*(#.*|(export|echo|module|ml|ulimit|set|unset|mkdir|nvidia-smi|hostname|date)\b[^>;&|`(]*)?")
 _ACTIVATION = re.compile(r"\s*((source|\.) +\S*(activate|bashrc|conda\.sh)|(conda|mamba|micromamba) activate)[^;&|]*")
 _PACKAGES = {"torchrun": "torch", "deepspeed": "deepspeed"}  # by launcher
-_CONDA_HOMES = [
-    f"{root}/{name}" for root in ("~", "/opt") for name in ("miniforge3", "miniconda3", "anaconda3", "conda")
-]
 
 
 def first_script(experiment: Experiment) -> tuple[str, bool] | None:
@@ -65,7 +64,13 @@ def check_script(experiment: Experiment, source: Source) -> None:
 def environment_folder(experiment: Experiment, source: Source, has_modules: bool) -> Path | None:
     """The venv or conda env that is named by a path. One with a variable that a module may set is not known."""
     path = experiment.venv or experiment.conda
-    if not path or not (experiment.venv or is_path(path)) or (has_modules and "$" in path):
+    if (
+        not path
+        or is_conda_file(path)
+        or is_venv_file(path)
+        or not (experiment.venv or is_path(path))
+        or (has_modules and "$" in path)
+    ):
         return None
     return resolve_path(path, source.folder)
 
@@ -77,34 +82,22 @@ def check_environment(experiment: Experiment, source: Source, has_modules: bool)
             raise BadValue(f"there is no {key} environment at {for_display(folder)}. Make it first.")
         if experiment.launcher in _PACKAGES and not (has_modules or experiment.setup):  # either may bring it
             _check_launcher(experiment.launcher, folder)
-    if not experiment.conda or has_modules:  # a module may bring conda, and envs with it
+    # A module may bring conda, and envs with it. An env that hpckit builds is checked as that is done.
+    if not experiment.conda or has_modules or experiment.conda in SHIPPED or is_conda_file(experiment.conda):
         return
     if not (tool := find_conda()):
         raise BadValue("no conda, mamba or micromamba was found. Add one to PATH, or load it with `modules`.")
     name = experiment.conda
-    if is_path(name) or name == "base" or any(os.path.isdir(envs / name / "conda-meta") for envs in _env_folders(tool)):
+    if is_path(name) or name == "base" or has_named_env(name):
         return
     known = _ask_for_envs(tool)  # slow, so only before a refusal
     if known is not None and name not in known:
-        raise BadValue(f"there is no conda env called {name}. {choices(name, known)}")
+        raise BadValue(f"there is no conda env called {name}. {choices(name, [*known, *SHIPPED])}")
 
 
 def _check_launcher(launcher: str, folder: Path) -> None:
     if not os.path.lexists(folder / "bin" / launcher) and not shutil.which(launcher):
         raise BadValue(f"{for_display(folder)} has no {launcher}. Install {_PACKAGES[launcher]} in it.")
-
-
-def find_conda() -> str | None:
-    """Where conda.sh.j2 looks, in the same order."""
-    places = [os.environ.get("CONDA_EXE"), os.environ.get("MAMBA_EXE"), "conda", "mamba", "micromamba"]
-    places += [*(f"{home}/bin/conda" for home in _CONDA_HOMES), "~/.local/bin/micromamba"]
-    return next(filter(None, (shutil.which(os.path.expanduser(place)) for place in places if place)), None)
-
-
-def _env_folders(tool: str) -> list[Path]:
-    roots = [Path(tool).resolve().parent.parent, Path.home() / ".conda", Path(os.environ.get("MAMBA_ROOT_PREFIX", "/"))]
-    named = os.environ.get("CONDA_ENVS_PATH", "").split(os.pathsep)
-    return [root / "envs" for root in roots] + [Path(folder) for folder in named if folder]
 
 
 def _ask_for_envs(tool: str) -> list[str] | None:

@@ -22,7 +22,7 @@ def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
             fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
             warn(f"${{{name}}} is not a var, so the program gets it as text. {fix}")
     _point_out_layout(experiment, warn)
-    for key, text in (("setup", experiment.setup), ("run", experiment.run)):
+    for key, text in (("prepare", experiment.prepare), ("setup", experiment.setup), ("run", experiment.run)):
         if isinstance(text, str):
             try:
                 done = subprocess.run(["bash", "-O", "extglob", "-n"], input=os.fsencode(text), capture_output=True)

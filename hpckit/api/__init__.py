@@ -1,10 +1,5 @@
 """What hpckit can do, free of any command line. Nothing here prints: slow work reports through a `Progress`."""
 
-from typing import Protocol
+from hpckit.progress import Progress
 
-
-class Progress(Protocol):
-    def step(self, label: str, text: str) -> None:
-        """Something has been done."""
-
-    def warn(self, text: str) -> None: ...
+__all__ = ["Progress"]

@@ -27,7 +27,7 @@ def check_files(draft: Draft, is_frozen: bool, problems: Problems) -> None:
     if draft.existing:
         _check_existing(draft, draft.existing.batch, draft.existing.text, problems)
         return
-    if not is_frozen:
+    if not is_frozen and not experiment.prepare:  # which may make the script
         with problems.at(experiment.where("run")):
             programs.check_script(experiment, draft.source)
     with problems.at(experiment.where("venv") or experiment.where("conda")):

@@ -2,14 +2,18 @@
 
 import time
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from hpckit.advice.reasons import family
 from hpckit.runs.outputs import outputs
-from hpckit.runs.run import Code, Run
+from hpckit.runs.run import Code, Provisions, Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.spec.units import plural
+
+if TYPE_CHECKING:
+    from hpckit.script.prepared import Staged
 
 MOST_OUTPUTS = 1000
 
@@ -47,7 +51,23 @@ def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
     """With what is too costly to find for every run in a list."""
     code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
     found = [str(path) for path in islice(outputs(run, code), MOST_OUTPUTS)]
-    return describe(run, status) | {"code": str(code) if code else None, "outputs": found}
+    return (
+        describe(run, status)
+        | {"code": str(code) if code else None, "outputs": found}
+        | describe_provisions(store.root, run.record.get("provisions"))
+    )
+
+
+def describe_provisions(storage: Path, provisions: Provisions | None) -> dict[str, Any]:
+    prefix = staged(storage, provisions).prefix if provisions else None
+    return {"env": str(prefix) if prefix else None, "hub": provisions["hub"] if provisions else []}
+
+
+def staged(storage: Path, provisions: Provisions) -> "Staged":
+    from hpckit.environments.shelf import Shelf
+    from hpckit.script.prepared import Staged
+
+    return Staged(Shelf(storage).prefix(provisions["env"]) if provisions["env"] else None, provisions["variables"])
 
 
 def describe_code(code: Code) -> str:

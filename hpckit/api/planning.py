@@ -1,9 +1,9 @@
 """Checking everything that a submit needs, before anything is queued."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpckit.advice import storage
 from hpckit.advice.check import Checker, lasting_refusal
@@ -14,12 +14,13 @@ from hpckit.api.drafts import Draft, load_drafts, redraft
 from hpckit.api.tracking import statuses
 from hpckit.errors import InputError
 from hpckit.runs.lookup import find_run
-from hpckit.runs.run import Code, Run
+from hpckit.runs.run import Code, Provisions, Run
 from hpckit.runs.store import Store
 from hpckit.schedulers import choose
 from hpckit.schedulers.base import Launch, Scheduler
 from hpckit.script.directives import omitted
-from hpckit.spec.config import load_config, valid_config
+from hpckit.script.prepared import needs_staging
+from hpckit.spec.config import Config, load_config, valid_config
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import BadValue, Problems
@@ -28,6 +29,9 @@ from hpckit.spec.site import Site
 from hpckit.staging import code as staging
 from hpckit.staging.gaps import describe_gaps
 from hpckit.staging.listing import Listing
+
+if TYPE_CHECKING:
+    from hpckit.api.provisioning import Provisioner
 
 
 class Options(NamedTuple):
@@ -46,6 +50,7 @@ class Plan(NamedTuple):
     scheduler: Scheduler
     launch: Launch
     code: Code | None = None  # an existing script's is not frozen
+    provisions: Provisions | None = None
     rerun_of: str | None = None
     resumed: Run | None = None  # the ended run whose folder the job continues in
 
@@ -56,7 +61,7 @@ def plan_submit(
     problems = Problems()
     config = load_config(problems)
     drafts = load_drafts(files, command, overrides, config, problems, progress)
-    return Planner(Store(config.storage), options, problems, progress).plan(drafts)
+    return Planner(config, options, problems, progress).plan(drafts)
 
 
 def plan_rerun(typed: str | None, overrides: Overrides, options: Options, resume: bool, progress: Progress) -> Plan:
@@ -68,13 +73,14 @@ def plan_rerun(typed: str | None, overrides: Overrides, options: Options, resume
     if resume and "name" in overrides.keys:
         problems.add("--name", "a resumed run keeps its id. Leave out --name, or --resume.")
     draft = redraft(run, overrides, config, problems, progress)
-    plan = Planner(store, options, problems, progress).plan_again(draft, run)
+    plan = Planner(config, options, problems, progress).plan_again(draft, run)
     return plan._replace(resumed=run if resume else None)
 
 
 class Planner:
-    def __init__(self, store: Store, options: Options, problems: Problems, progress: Progress) -> None:
-        self.store, self.options, self.problems, self.progress = store, options, problems, progress
+    def __init__(self, config: Config, options: Options, problems: Problems, progress: Progress) -> None:
+        self.config, self.options, self.problems, self.progress = config, options, problems, progress
+        self.store = Store(config.storage)
         self.after: list[Run] = []
         with problems.at():
             self.after = self._unfinished_dependencies()
@@ -82,12 +88,20 @@ class Planner:
     def plan(self, drafts: Sequence[Draft]) -> list[Plan]:
         plans = [self._check(draft, is_frozen=False) for draft in drafts]
         to_freeze = {index: draft for index, draft in enumerate(drafts) if not draft.existing}
-        inputs = {i: staging.input_paths(d.experiment, d.source, self.problems) for i, d in to_freeze.items()}
-        self.problems.raise_if_any()
-        listings = {index: Listing(draft.source, inputs[index], self.store.root) for index, draft in to_freeze.items()}
-        for index, listing in listings.items() if self.options.check else ():
-            checking.check_frozen(drafts[index], listing, self.problems)
+        provisioners = {index: self._provisioner(plans[index]) for index in to_freeze}
+        for index, provisioner in provisioners.items():
+            experiment = drafts[index].experiment
+            with self.problems.at(experiment.where("venv") or experiment.where("conda")):
+                if provisioner:
+                    provisioner.look()
+        # Staging can take long, so every check that can comes before it. It changes the project, which is listed after.
+        listings = self._list({i: draft for i, draft in to_freeze.items() if not draft.experiment.prepare})
         self._finish_checks(plans)
+        for index, provisioner in provisioners.items():
+            if provisioner:
+                plans[index] = plans[index]._replace(provisions=provisioner.provide())
+        if any(provisioners.values()):
+            listings = self._list(to_freeze)
         # Experiments that are submitted together share a project, so each one's code is kept free of all their secrets.
         secrets = {name: value for plan in plans for name, value in plan.launch.secrets.items()}
         for index, listing in listings.items():
@@ -102,7 +116,29 @@ class Planner:
         self.progress.step(
             "code", f"{describe_code(code)}, as frozen for {run.id}" if code else f"live, with the script of {run.id}"
         )
+        if code and (provisioner := self._provisioner(plan)):
+            plan = plan._replace(provisions=provisioner.provide_again(run, self.store.code(code["snapshot"])))
         return plan._replace(code=code, rerun_of=run.id)
+
+    def _provisioner(self, plan: Plan) -> "Provisioner | None":
+        if not needs_staging(plan.draft.experiment):
+            return None
+        from hpckit.api.provisioning import Provisioner
+
+        return Provisioner(plan.draft, self.config, plan.launch.secrets, self.options.dry_run, self.progress)
+
+    def _list(self, drafts: Mapping[int, Draft]) -> dict[int, Listing]:
+        inputs = {}
+        for index, draft in drafts.items():
+            experiment, source = draft.experiment, draft.source
+            may_be_missing = experiment.prepare and self.options.dry_run
+            inputs[index] = staging.input_paths(experiment, source, Problems() if may_be_missing else self.problems)
+        self.problems.raise_if_any()
+        listings = {index: Listing(draft.source, inputs[index], self.store.root) for index, draft in drafts.items()}
+        for index, listing in listings.items() if self.options.check else ():
+            checking.check_frozen(drafts[index], listing, self.problems)
+        self.problems.raise_if_any()
+        return listings
 
     @functools.cached_property
     def _checker(self) -> Checker:

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hpckit.advice.doctor import Finding, hub_address, read_probe
 from hpckit.advice.storage import storage_fix
@@ -36,13 +37,16 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
     host, _, port = hub.netloc.partition(":")
     address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": host, "PROBE_PORT": port or hub.scheme}
     experiment = replace(draft.experiment, name="doctor", run=script, vars={**draft.experiment.vars, **address})
+    experiment = replace(
+        experiment, launcher=None, procs=None, requeue=None, warn=None, prepare=None, models=(), datasets=()
+    )
     experiment = replace(experiment, nodes=None, time=experiment.time if "time" in overrides.keys else _SECONDS)
     source = draft.source
     if not file:  # nothing is to be frozen, wherever the user stands
         store.create()
         (empty := store.root / "index" / "empty").mkdir(exist_ok=True)
         experiment, source = replace(experiment, inputs=(), venv=None, conda=None, setup=None), Source(empty, empty)
-    plans = Planner(store, Options(), problems, _WarningsOnly(progress)).plan(
+    plans = Planner(config, Options(), problems, _WarningsOnly(progress)).plan(
         [draft._replace(experiment=experiment, source=source)]
     )
 
@@ -70,7 +74,10 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
 
 class _WarningsOnly:
     def __init__(self, progress: Progress) -> None:
-        self.warn = progress.warn
+        self.progress = progress
 
     def step(self, label: str, text: str) -> None:
         """That the probe's code was frozen is of no interest."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.progress, name)

@@ -13,4 +13,5 @@ run: COMMAND
 # time: 4h
 
 # modules: [cuda/12.4]
-# venv: .venv             # or `conda: my-env`
+# conda: environment.yml  # built for you; or an env that exists, or `venv: requirements.txt`
+# models: [google-t5/t5-small]  # fetched before the job is queued

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 from hpckit.advice.storage import propose_storage
 from hpckit.errors import InputError
 from hpckit.files import write_atomically
+from hpckit.hub.cache import cache_root
 from hpckit.runs.store import Store
 from hpckit.spec.config import storage_path, user_file, valid_config
 from hpckit.spec.problems import BadValue, Problems
@@ -16,6 +18,7 @@ from hpckit.spec.text import read_text
 from hpckit.spec.values import name_from
 from hpckit.spec.yamltree import read_yaml
 
+_PACKAGE_CACHES = ("CONDA_PKGS_DIRS", "PIP_CACHE_DIR", "UV_CACHE_DIR")
 _USUAL_PROGRAMS = ("train.py", "main.py", "run.py")
 
 
@@ -37,6 +40,19 @@ def proposed_storage() -> Path | None:
     """None once the user has chosen storage, or has runs in the default one: a move would hide those."""
     config = valid_config()
     return None if config.storage_is_set or Store(config.storage).ids() else propose_storage()
+
+
+def shell_lines() -> list[str]:
+    """For the caches that are still in the home, once storage is not. HF_HOME stays, as the token lives in it."""
+    config = valid_config()
+    if config.storage.is_relative_to(Path.home()):
+        return []
+    cache = config.storage / "cache"
+    places = {"HF_HUB_CACHE": cache_root(config), "HF_DATASETS_CACHE": config.storage / "datasets"}
+    places = {} if "HF_HOME" in os.environ else places | {"HF_XET_CACHE": cache / "xet"}
+    # Not the package caches of hpckit's own builds, whose files turn read-only with the envs that link them.
+    places |= {name: cache / "shell" / name.partition("_")[0].lower() for name in _PACKAGE_CACHES}
+    return [f"export {name}={shlex.quote(str(path))}" for name, path in places.items() if name not in os.environ]
 
 
 def set_storage(typed: str) -> None:

@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from hpckit import interrupts
-from hpckit.advice.programs import find_conda
+from hpckit.api.describing import staged
 from hpckit.api.planning import Plan
+from hpckit.environments.finding import find_conda
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.runs.batch import make_log_folders
@@ -112,6 +113,7 @@ def _record(plan: Plan) -> Record:
         assignments=list(plan.draft.overrides.assignments),
         rerun_of=plan.rerun_of,
         after=[run.id for run in plan.launch.after],
+        provisions=plan.provisions,
         earlier=None,
         outcome=None,
     )
@@ -135,6 +137,7 @@ def _script(plan: Plan, folder: Path, create: bool) -> str:
         secrets=secrets_file(folder) if _secrets_need_a_file(plan) else None,
         conda=find_conda() if experiment.conda else None,
         is_resumed=bool(plan.resumed),
+        staged=staged(plan.store.root, plan.provisions) if plan.provisions else None,
     )
     return render_submitted(experiment, source, site, paths)
 

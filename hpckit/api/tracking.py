@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from hpckit.api import Progress
@@ -16,7 +16,8 @@ from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.schedulers.base import Scheduler
 from hpckit.schedulers.choose import open_scheduler
-from hpckit.spec.config import valid_config
+from hpckit.spec.config import load_config, valid_config
+from hpckit.spec.problems import Problems
 
 RECENTLY_ENDED = 10  # how many ended runs `ps` shows
 LONGEST_POLL = 30  # seconds between queries, once they have backed off
@@ -27,6 +28,11 @@ Statuses = dict[str, Status]  # by run id
 
 def open_store() -> Store:
     return Store(valid_config().storage)
+
+
+def storage_in_use() -> AbstractContextManager[None]:
+    """A mistake in the config is left for the caller to report, with all others."""
+    return Store(load_config(Problems()).storage).in_use()
 
 
 def find_runs(store: Store, typed: Sequence[str]) -> list[Run]:

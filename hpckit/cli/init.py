@@ -9,7 +9,7 @@ from hpckit.cli.options import json_option
 
 @click.command()
 @click.argument("folder", default=".", type=click.Path(path_type=Path, file_okay=False))
-@click.option("--template", metavar="NAME", help="Copy a trainer with its exp.yaml: gpt or hello.")
+@click.option("--template", metavar="NAME", help="Copy a trainer with its exp.yaml: finetune, gpt or hello.")
 @click.option("--storage", metavar="DIR", help="Keep runs and frozen code in DIR from now on.")
 @click.option("-y", "--yes", is_flag=True, help="Ask nothing, and take the storage that is proposed.")
 @json_option
@@ -37,14 +37,26 @@ def init(folder: Path, template: str | None, storage: str | None, yes: bool, as_
         starting.set_storage(storage)
     root, file = tracking.open_store().root, folder / "exp.yaml"
     created = file in copied or starting.write_starter(file)
+    lines = starting.shell_lines()
     if as_json:
-        print_json({"file": str(file.absolute()), "created": created, "storage": str(root), "config": str(user_file())})
+        print_json(
+            {
+                "file": str(file.absolute()),
+                "created": created,
+                "storage": str(root),
+                "config": str(user_file()),
+                "shell_lines": lines,
+            }
+        )
         return
     written = ", ".join(map(str, copied or [file] * created))
     click.echo(f"Wrote {written}." if written else f"{file} exists already, and was left as it is.")
     click.echo(f"Runs are kept in {root}" + ("" if storage or proposal else ". Change that with --storage DIR."))
     if proposal:
         click.echo(f"Homes are small. For more room: hpckit init --storage {shlex.quote(str(proposal))}")
+    if lines:
+        click.echo("To keep what you download by hand off your home too, add to ~/.bashrc:")
+        click.echo("\n".join(f"  {line}" for line in lines))
     click.echo(
         f"Next: {'read exp.yaml' if template else 'check its `run` line'}, then: hpckit submit {shlex.quote(str(file))}"
     )

@@ -14,6 +14,7 @@ COMMANDS = (
     *("init", "doctor", "avail"),
     *("submit", "check", "render", "rerun"),
     *("ps", "show", "logs", "wait", "why", "release", "cancel"),
+    *("prepare", "env", "hf", "gc"),
     "completion",
 )
 

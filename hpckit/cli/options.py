@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Ask nothing, and agree to what would be asked.")
+assignment_option = click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var.")
 
 
 def _decorated(command: F, *options: Callable[[F], F]) -> F:
@@ -38,7 +40,7 @@ def override_options(command: F) -> F:
     return _decorated(
         resource_options(command),
         click.option("-n", "--name", metavar="NAME", help="Name the run."),
-        click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var."),
+        assignment_option,
     )
 
 
@@ -49,7 +51,7 @@ def typed_keys(flags: Mapping[str, Any]) -> dict[str, str]:
 def overrides(flags: Mapping[str, Any]) -> "Overrides":
     from hpckit.spec.load import Overrides
 
-    return Overrides(typed_keys(flags), flags["assignments"])
+    return Overrides(typed_keys(flags), flags.get("assignments", ()))
 
 
 def launch_options(command: F) -> F:
@@ -64,6 +66,7 @@ def launch_options(command: F) -> F:
         click.option("--no-check", is_flag=True, help="Skip the checks against the cluster, the script and the env."),
         click.option("--wait", is_flag=True, help="Wait for the end. Exit 1 unless the run completed."),
         click.option("-f", "--follow", is_flag=True, help="Like --wait, and print the log as it grows."),
+        yes_option,
         json_option,
     )
 

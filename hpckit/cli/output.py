@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hpckit.api.describing import cause, describe
+from hpckit.cli.terminal import Terminal as Terminal
+from hpckit.cli.terminal import Warnings as Warnings
 from hpckit.runs.run import Run
 from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment
@@ -20,36 +22,6 @@ if TYPE_CHECKING:
     from hpckit.advice.explanation import Explanation
 
 _COLOURS = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": None}
-
-
-class Terminal:
-    """A `Progress` that says each thing once, however often it is polled for."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def step(self, label: str, text: str) -> None:
-        line = f"{label:<6} {text}"
-        if line not in self._said:
-            self._said.add(line)
-            click.echo(line, err=True)
-
-    def warn(self, text: str) -> None:
-        self.step(click.style("note  ", fg="yellow"), text.replace("\n", "\n       "))
-
-
-class Warnings:
-    """A `Progress` that keeps the warnings for later."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def step(self, label: str, text: str) -> None:
-        """Steps are of interest only as they happen."""
-
-    def warn(self, text: str) -> None:
-        if text not in self.lines:
-            self.lines.append(text)
 
 
 def print_explanation(explanation: "Explanation", err: bool = False) -> None:
@@ -124,6 +96,14 @@ def attempt_lines(attempts: Sequence[Attempt]) -> str:
         for number, attempt in enumerate(attempts, 1)
     ]
     return "\n".join(table_lines(rows))
+
+
+def ago(moment: float) -> str:
+    seconds = time.time() - moment
+    for noun, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= size:
+            return f"{plural(int(seconds // size), noun)} ago"
+    return "just now"
 
 
 def elapsed(status: Status) -> str:

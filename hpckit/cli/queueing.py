@@ -18,7 +18,7 @@ from hpckit.schedulers.base import Unconfirmed
 
 
 def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flags: Mapping[str, Any]) -> None:
-    terminal, as_json = output.Terminal(), flags["as_json"]
+    terminal, as_json = output.Terminal(flags["yes"]), flags["as_json"]
     waits = flags["wait"] or flags["follow"]
     runs: list[Run] = []
 
@@ -28,13 +28,16 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         click.echo(_queued(run, flags["hold"], hint=not waits), err=as_json)
 
     try:
-        plans = make_plans(Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"]), terminal)
-        if flags["dry_run"]:
-            _print_previews(plans, as_json)
-            return
-        ended = [plan.resumed.log for plan in plans if plan.resumed]
-        seen = {log: log.stat().st_size for log in ended if log.exists()}
-        submitting.submit(plans, announce)
+        with tracking.storage_in_use():
+            plans = make_plans(
+                Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"]), terminal
+            )
+            if flags["dry_run"]:
+                _print_previews(plans, as_json)
+                return
+            ended = [plan.resumed.log for plan in plans if plan.resumed]
+            seen = {log: log.stat().st_size for log in ended if log.exists()}
+            submitting.submit(plans, announce)
     except BrokenPipeError:
         raise
     except (HpckitError, OSError, KeyboardInterrupt) as error:

@@ -46,6 +46,8 @@ def show(typed: str | None, as_json: bool) -> None:
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
         "vars": " ".join(f"{name}={shlex.quote(value)}" for name, value in experiment.vars.items()),
         "code": f"{describe_code(code)}, from {run.record['project']}" if code else "live, not frozen",
+        "env": facts["env"],
+        "hub": "\n".join(f"{pin['repo']} at {pin['commit'][:7]}" for pin in facts["hub"]),
         "launcher": experiment.launcher
         and f"{experiment.launcher}, {plural(experiment.ranks_per_node, 'rank')} a node",
         "requeue": f"up to {plural(experiment.requeue, 'time')}" if experiment.requeue else None,

@@ -42,6 +42,23 @@ class Code(TypedDict):
     private: list[str]  # the large files that a job may write, and so gets a copy of
 
 
+class Pinned(TypedDict):
+    kind: str  # `model` or `dataset`
+    repo: str
+    revision: str
+    source: str
+    commit: str
+
+
+class Provisions(TypedDict):
+    """What was made ready for the job on storage."""
+
+    env: str | None  # its folder under storage/envs
+    hub: list[Pinned]
+    variables: dict[str, str]  # that lead the job to them
+    folders: list[str]  # others that it needs, relative to storage
+
+
 class Earlier(TypedDict):
     """What a run had been through when it was last resumed. The rest of the record is about the job since."""
 
@@ -73,6 +90,7 @@ class Record(TypedDict):
     assignments: list[str]  # of -s
     rerun_of: str | None
     after: list[str]
+    provisions: Provisions | None
     earlier: Earlier | None
     outcome: dict[str, Any] | None  # the final Status
 

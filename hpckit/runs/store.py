@@ -5,6 +5,10 @@ code/ID/           frozen code
 runtime/ID/        what jobs import from hpckit
 secrets/NAME-N     only where sbatch drops the environment, and only until the run ends
 local/             locks of the local scheduler
+envs/KEY/          built environments
+hub/               the Hub cache, unless the user has another; tables/ and views/ are made from it
+clones/            what `hpckit prepare` has staged for committed scripts
+cache/, tools/     package caches, and programs that hpckit installed
 counters/NAME      the last N of each name, so that the number of a deleted run is not used again
 index/             shortcuts that are rebuilt when missing
 """
@@ -12,9 +16,10 @@ index/             shortcuts that are rebuilt when missing
 import os
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from hpckit import locks
 from hpckit.errors import HpckitError
 from hpckit.files import short_hash, write_atomically
 from hpckit.runs.run import Run
@@ -26,6 +31,8 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.runs = root / "runs"
+        self.clones = root / "clones"
+        self.use_lock = root / "counters" / ".in-use"
         self._recent = root / "index" / "recent"  # an empty file for each run that `ps` shows
         self._newest = root / "index" / "newest"  # by project
 
@@ -34,6 +41,10 @@ class Store:
         for folder in (self.runs, self.root / "counters", self._newest):
             folder.mkdir(parents=True, exist_ok=True)
         self._ensure_recent()
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keeps `gc` waiting, from when something is found on storage until a record says that a job needs it."""
+        return locks.shared(self.use_lock)
 
     def code(self, snapshot: str) -> Path:
         return self.root / "code" / snapshot

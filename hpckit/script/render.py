@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from jinja2.bccache import Bucket
@@ -15,6 +16,8 @@ from jinja2.bccache import Bucket
 from hpckit.files import cache_folder
 from hpckit.script import quoting
 from hpckit.script.directives import as_directives, literal_pattern, options_for
+from hpckit.script.prepared import Staged, prepared_for
+from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, resolve_path
 from hpckit.spec.project import TREE_NAME, Source
 from hpckit.spec.site import Site
@@ -37,6 +40,7 @@ class RunPaths(NamedTuple):
     secrets: Path | None  # the file that holds them, if the environment cannot
     conda: str | None  # the program, which such a job may not find by itself
     is_resumed: bool  # an earlier job of the run has ended
+    staged: Staged | None
     tree_name: str = TREE_NAME
 
 
@@ -44,7 +48,8 @@ def render_standalone(experiment: Experiment, source: Source, site: Site) -> str
     """The script to commit: it depends on the project's files alone."""
     named = {} if _is_named_after_the_clone(experiment, source) else {"job-name": experiment.name}
     # Slurm's own log, slurm-JOBID.out, is the only relative one that survives a `%` in the name of a folder.
-    return _render(experiment, source, site, None, {**named, **options_for(experiment, site)})
+    values = _values(experiment, source, site, None, None) | {"prepared": prepared_for(experiment, source)}
+    return _fill("job.sh.j2", values | {"directives": as_directives({**named, **options_for(experiment, site)})})
 
 
 def render_submitted(experiment: Experiment, source: Source, site: Site, run: RunPaths) -> str:
@@ -52,9 +57,26 @@ def render_submitted(experiment: Experiment, source: Source, site: Site, run: Ru
     places = {"chdir": str(run.dir), "output": literal_pattern(str(run.log))}
     if run.is_resumed:
         places["open-mode"] = "append"
-    return _render(
-        experiment, source, site, run, {"job-name": experiment.name, **options_for(experiment, site), **places}
-    )
+    directives = as_directives({"job-name": experiment.name, **options_for(experiment, site), **places})
+    return _fill("job.sh.j2", _values(experiment, source, site, run, run.staged) | {"directives": directives})
+
+
+def render_in_environment(
+    experiment: Experiment, source: Source, site: Site, staged: Staged, command: str | tuple[str, ...]
+) -> str:
+    """Bash that runs a command on this machine, in the experiment's live folder, with its environment and variables."""
+    alone = replace(experiment, run=command, setup=None, launcher=None)
+    values = _values(alone, source, site, None, staged)
+    start = f"set -eo pipefail\ncd {quoting.word(str(source.folder))}\n"
+    return f"{start}{_fill('environment.sh.j2', values)}{values['command']}\n"
+
+
+def render_prepared(experiment: Experiment, staged: Staged, checks: Sequence[str]) -> str:
+    return _fill("prepared.sh.j2", {"exp": experiment, "staged": staged, "checks": checks})
+
+
+def render_modules(modules: Sequence[str]) -> str:
+    return _fill("modules.sh.j2", {"exp": None, "modules": modules})
 
 
 def render_wrapper(
@@ -72,9 +94,13 @@ def _is_named_after_the_clone(experiment: Experiment, source: Source) -> bool:
     return not experiment.where("name") and source.subfolder == "." and bool(source.file and source.file.stem == "exp")
 
 
-def _render(
-    experiment: Experiment, source: Source, site: Site, run: RunPaths | None, options: Mapping[str, str | bool]
-) -> str:
+def _fill(template: str, values: Mapping[str, Any]) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def _values(
+    experiment: Experiment, source: Source, site: Site, run: RunPaths | None, staged: Staged | None
+) -> dict[str, Any]:
     def path_word(path: str) -> str:
         if is_rooted(path):
             return quoting.expanding(re.sub("^~", "$HOME", path))
@@ -83,7 +109,9 @@ def _render(
             return quoting.word(str(resolve_path(path, source.folder)))
         return "$PWD/" + quoting.word(path.removeprefix("./"))
 
-    conda, venv, command = experiment.conda, experiment.venv, experiment.run
+    is_built = (staged and staged.prefix) or is_conda_file(experiment.conda) or is_venv_file(experiment.venv)
+    conda, venv = (None, None) if is_built else (experiment.conda, experiment.venv)
+    command = experiment.run
     texts = [
         experiment.name if run or experiment.where("name") else "",
         *experiment.vars.values(),
@@ -91,12 +119,14 @@ def _render(
     ]
     texts += () if isinstance(command, str) else command
     bash = command if isinstance(command, str) else quoting.command_line(command, experiment.vars)
-    template = _environment().get_template("job.sh.j2")
-    return template.render(
+    return dict(  # noqa: C408
+        staged=staged,
+        prepared=None,
+        is_built=is_built,
+        is_shipped=experiment.conda in SHIPPED,
         exp=experiment,
         run=run,
         unnamed=_is_named_after_the_clone(experiment, source),
-        directives=as_directives(options),
         modules=list(dict.fromkeys((*site.modules, *experiment.modules))),
         file_name=source.file.name if source.file else "",
         subfolder=source.subfolder,

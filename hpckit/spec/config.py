@@ -1,7 +1,8 @@
 """The configuration files: the machine's, the user's and the project's."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from hpckit.spec.yamltree import Node, read_yaml
 SYSTEM_FILE = Path("/etc/hpckit/config.yaml")
 PROJECT_FILE_NAME = "hpckit.yaml"
 DEFAULT_STORAGE = "~/.local/share/hpckit"
+MIRRORS = ("conda", "pip", "hub")
+_PERSONAL = ("storage", "mirrors", "hub_cache")
 _NOT_YET = ("clusters", "partitions")
 
 
@@ -30,6 +33,8 @@ class Config(NamedTuple):
     storage: Path
     storage_is_set: bool
     defaults: tuple[Defaults, ...]
+    mirrors: Mapping[str, str]  # by a name in MIRRORS. One may hold a password
+    hub_cache: Path | None
 
 
 def user_file() -> Path:
@@ -39,8 +44,14 @@ def user_file() -> Path:
 def load_config(problems: Problems) -> Config:
     """The machine's and the user's settings."""
     storage, defaults = Node(DEFAULT_STORAGE, "storage"), []
+    mirrors: dict[str, str] = {}
+    hub_cache = None
     for file in (SYSTEM_FILE, user_file()):
-        entries = _read(file, ("storage", "defaults", "site"), problems)
+        entries = _read(file, (*_PERSONAL, "defaults", "site"), problems)
+        mirrors |= _mirrors(entries["mirrors"], problems) if "mirrors" in entries else {}
+        if node := entries.get("hub_cache"):
+            with problems.at(node.where):
+                hub_cache = None if node.is_null else storage_path(values.line(node), "hub_cache")
         defaults.append(_defaults(file, entries, problems))
         if "storage" in entries and not entries["storage"].is_null:
             storage = entries["storage"]
@@ -50,7 +61,7 @@ def load_config(problems: Problems) -> Config:
     with problems.at(storage.where):
         # The shell has expanded a variable's value already, so a `$` that is left in it is text.
         folder = _checked(Path(values.line(storage)).expanduser()) if override else storage_path(values.line(storage))
-    return Config(folder, storage.where != "storage", tuple(defaults))
+    return Config(folder, storage.where != "storage", tuple(defaults), mirrors, hub_cache)
 
 
 def valid_config() -> Config:
@@ -73,9 +84,9 @@ def site_settings(personal: Sequence[Defaults], project: Path, problems: Problem
     return read_site(site, project_defaults(project, problems).site, False, problems)
 
 
-def storage_path(text: str) -> Path:
+def storage_path(text: str, key: str = "storage") -> Path:
     if not is_rooted(text):
-        raise BadValue(f"storage must be a full path, not {shown(text)}. Start it with /, ~ or a variable.")
+        raise BadValue(f"{key} must be a full path, not {shown(text)}. Start it with /, ~ or a variable.")
     return _checked(resolve_path(text, Path("/")))
 
 
@@ -85,6 +96,20 @@ def _checked(storage: Path) -> Path:
         if character in str(storage):
             raise BadValue(f"jobs cannot use storage whose path holds {shown(character)}. Choose another folder.")
     return storage
+
+
+def _mirrors(section: Node, problems: Problems) -> dict[str, str]:
+    """No message quotes a value, which may hold a password."""
+    found = {}
+    with problems.at(section.where):
+        for key, node in mapping(section, "pip: https://mirror.example.org/simple").items():
+            with problems.at(node.where):
+                if key not in MIRRORS:
+                    raise BadValue(unknown_key(key, MIRRORS, ()))
+                found[key] = "" if node.is_null else values.text(node).strip()
+                if found[key] and not re.fullmatch(r"(https?|file)://\S+", found[key]):
+                    raise BadValue("a mirror is one address that starts with https://.")
+    return found
 
 
 def _read(file: Path, allowed: tuple[str, ...], problems: Problems) -> dict[str, Node]:
@@ -98,8 +123,8 @@ def _read(file: Path, allowed: tuple[str, ...], problems: Problems) -> dict[str,
     for key, node in entries.items():
         if key in allowed:
             continue
-        if key == "storage":
-            problems.add(node.where, "a project cannot set `storage`, as it comes with a clone. Use your own config.")
+        if key in _PERSONAL:
+            problems.add(node.where, f"a project cannot set `{key}`, as it comes with a clone. Use your own config.")
         elif key in KEYS:
             problems.add(node.where, f"`{key}` is an experiment's key. Move it under `defaults:`.")
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpckit.spec.problems import BadValue
+from hpckit.spec.repos import Repo
 from hpckit.spec.units import Gpus
 
 LOCAL = "local"
@@ -46,6 +47,9 @@ class Experiment:
     venv: str | None = None
     inputs: tuple[str, ...] | None = None  # None: the default folders, where they exist
     setup: str | None = None
+    prepare: str | None = None
+    models: tuple[Repo, ...] = ()  # as typed: see `repos`
+    datasets: tuple[Repo, ...] = ()
     launcher: str | None = None
     procs: int | None = None
     requeue: int | None = None  # the most restarts
@@ -56,6 +60,10 @@ class Experiment:
     @property
     def gpu_count(self) -> int:
         return self.gpus.number if self.gpus else 0
+
+    @property
+    def repos(self) -> list[Repo]:
+        return list(dict.fromkeys(repo.with_vars(self.vars) for repo in (*self.models, *self.datasets)))
 
     @property
     def ranks_per_node(self) -> int:
@@ -77,6 +85,7 @@ class Experiment:
         """The keys that are set. Run records store this form, so it can only grow."""
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "origins"}
         values |= {key: value._asdict() for key, value in values.items() if isinstance(value, Gpus | Notice)}
+        values |= {key: [repo._asdict() for repo in values[key]] or None for key in ("models", "datasets")}
         return {key: value for key, value in values.items() if value not in (None, {}, ())} | (
             {"inputs": []} if self.inputs == () else {}
         )
@@ -90,6 +99,7 @@ class Experiment:
             values["gpus"] = Gpus(values["gpus"]["number"], values["gpus"]["type"])
         if "warn" in values:
             values["warn"] = Notice(values["warn"]["before"], values["warn"]["signal"])
+        values |= {key: tuple(map(Repo.from_json, values.get(key, ()))) for key in ("models", "datasets")}
         return cls(**values)
 
 

@@ -146,6 +146,10 @@ def _combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> E
         group, _, name = key.partition(".")
         if setting.value is not None:
             (keys[group] if name else keys)[name or key] = setting.value
+    for key in keys.keys() & {"models", "datasets"}:
+        repos = keys.pop(key)
+        with problems.at(merged[key].where):
+            keys[key] = tuple(repo for repo in repos if repo.with_vars(keys["vars"]))
     keys.setdefault("name", layers[0]["name"].value)
     experiment = Experiment(**keys, origins={key: setting.where for key, setting in merged.items()})
     training.check(experiment, problems)

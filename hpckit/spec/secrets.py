@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpckit.files import for_display
@@ -43,6 +43,11 @@ def find_secrets(experiment: Experiment, source: Source, problems: Problems, req
                     f"`{key}` holds the value of the secret {name}, which would be recorded. Write ${name} instead.",
                 )
     return found
+
+
+def optional_secrets(names: Sequence[str], source: Source) -> dict[str, str]:
+    """Those of them that are set, whether or not an experiment declares them."""
+    return find_secrets(Experiment("", "", secrets=tuple(names)), source, Problems(), required=False)
 
 
 def searchable(secrets: Mapping[str, str]) -> dict[str, str]:

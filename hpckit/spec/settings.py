@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hpckit.spec import sbatch_options, training, units, values
+from hpckit.spec import env_files, repos, sbatch_options, training, units, values
 from hpckit.spec.experiment import is_path, is_rooted
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
 from hpckit.spec.yamltree import Node
@@ -18,7 +18,7 @@ class Setting(NamedTuple):
 Layer = dict[str, Setting]  # An entry of a mapping has a key like `vars.lr`, so layers merge entry by entry.
 
 MAPPINGS = ("vars", "env", "sbatch")
-_NOT_YET = ("pip", "prepare", "models", "datasets", "metric", "sweep", "results")
+_NOT_YET = ("pip", "metric", "sweep", "results")
 _ALIASES = {"gpu": "gpus"}
 # What other tools call the same thing.
 _FOREIGN = {
@@ -37,13 +37,6 @@ _FOREIGN = {
 }
 
 
-def _existing_env(node: Node) -> str:
-    value = values.line(node)
-    if value.endswith((".yml", ".yaml", ".lock", ".txt", ".toml")):
-        raise BadValue(f"this version cannot build an environment from {shown(value)}. Name one that exists.")
-    return value
-
-
 _READERS: dict[str, Callable[[Node], Any]] = {
     "name": values.run_name,
     "run": values.command,
@@ -58,10 +51,13 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "qos": values.word,
     "constraint": values.line,
     "modules": values.words,
-    "conda": _existing_env,
-    "venv": _existing_env,
+    "conda": env_files.conda_value,
+    "venv": env_files.venv_value,
     "inputs": lambda node: tuple(map(values.line, values.items(node))),
     "setup": values.setup,
+    "prepare": lambda node: values.setup(node).strip() or None,
+    "models": lambda node: repos.read_repos("model", node),
+    "datasets": lambda node: repos.read_repos("dataset", node),
     "launcher": training.launcher,
     "procs": training.procs,
     "requeue": training.requeue,
@@ -142,6 +138,6 @@ def _rebase(key: str, value: Any, base: str) -> Any:
 
     if key == "inputs":
         return tuple(map(moved, value))
-    if key == "venv" or (key == "conda" and is_path(value)):
+    if key == "venv" or (key == "conda" and (is_path(value) or env_files.is_conda_file(value))):
         return moved(value)
     return value

@@ -1,5 +1,6 @@
 """The `site:` settings: how one cluster wants to be asked."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class Site(NamedTuple):
     modules: tuple[str, ...] = ()
     sbatch: tuple[str, ...] = ()  # a command to call instead
     secrets: str | None = None  # how they travel: `environment` or `file`. None: find out
+    cuda: str | None = None  # the newest version that the nodes' drivers support
 
 
 def read_site(site: Site, entries: Mapping[str, Node], is_personal: bool, problems: Problems) -> Site:
@@ -52,6 +54,10 @@ def _read(key: str, node: Node) -> str | tuple[str, ...]:
         return _one_of(_option(values.word(node)), GPU_OPTIONS)
     if key == "secrets":
         return _one_of(values.word(node), ("environment", "file"))
+    if key == "cuda":
+        if not (version := re.fullmatch(r"([0-9]{2})(\.[0-9]+)?(\.[0-9]+)?", values.word(node))):
+            raise BadValue("write the CUDA version that nvidia-smi shows on a GPU node, such as 12.4.")
+        return version[1] + (version[2] or ".0")
     if key == "omit":
         return tuple(_one_of(_OPTION_NAMES.get(name, name), _OMISSIBLE) for name in map(_option, values.words(node)))
     if key == "modules":

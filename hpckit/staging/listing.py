@@ -24,7 +24,7 @@ _ENTRIES_SEARCHED_FOR_CODE = 2_000  # in each input
 _ENTRIES_SEARCHED_FOR_FOLDERS = 30  # in each ignored folder
 
 _NEVER = re.compile(
-    r"\.(git|hg|svn|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
+    r"\.(git|hg|svn|hpckit|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
     r"|\.env(rc)?|\.env\.(?!example|sample|template).*"
 )
 # Built into a package and ignored by git, yet the package cannot be imported without them.

@@ -1,0 +1,91 @@
+"""`hpckit prepare`: staging without submitting, so that a committed script runs in this clone."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit.advice.shell_text import check_text
+from hpckit.api import Progress
+from hpckit.api.describing import staged
+from hpckit.api.drafts import Draft, load_drafts
+from hpckit.api.preparing import own_folder
+from hpckit.api.provisioning import Provisioner
+from hpckit.errors import InputError
+from hpckit.files import short_hash, write_atomically
+from hpckit.hub.pins import COMMIT
+from hpckit.runs.run import Provisions
+from hpckit.runs.store import Store
+from hpckit.script.prepared import prepared_for, scripts_of_prepare
+from hpckit.script.quoting import word
+from hpckit.script.render import render_prepared
+from hpckit.spec.config import Config, load_config
+from hpckit.spec.load import Overrides
+from hpckit.spec.problems import Problems
+from hpckit.spec.secrets import find_secrets
+
+
+def load_experiment(
+    file: Path, overrides: Overrides, progress: Progress, as_rendered: bool = False
+) -> tuple[Draft, Config]:
+    """`as_rendered` leaves out the user's own `defaults`, as a committed script does."""
+    problems = Problems()
+    config = load_config(problems)
+    if as_rendered:
+        config = config._replace(defaults=tuple(layer._replace(entries={}) for layer in config.defaults))
+    drafts = load_drafts([file], (), overrides, config, problems, progress)
+    problems.raise_if_any()
+    if drafts[0].existing:
+        raise InputError(f"{file}: expected an experiment file. Name the one that the script was rendered from.")
+    return drafts[0], config
+
+
+def prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Progress) -> Provisions | None:
+    """None if the experiment has nothing to stage."""
+    draft, config = load_experiment(file, overrides, progress, as_rendered=True)
+    experiment, source, problems = draft.experiment, draft.source, Problems()
+    if not (prepared := prepared_for(experiment, source)):
+        return None
+    check_text(experiment, problems, progress.warn)
+    provisioner = Provisioner(
+        draft, config, find_secrets(experiment, source, problems, required=False), False, progress
+    )
+    with problems.at(experiment.where("venv") or experiment.where("conda")):
+        provisioner.look()
+    problems.raise_if_any()
+    store = Store(config.storage)
+    store.create()
+    with store.in_use():
+        provisions = provisioner.provide(force)
+        sourced = own_folder(draft).parent / prepared.file
+        write_atomically(
+            sourced, render_prepared(experiment, staged(store.root, provisions), list(_checks(provisioner)))
+        )
+        # Jobs under plain sbatch are no runs, so this is how `gc` learns what they need.
+        store.clones.mkdir(exist_ok=True)
+        write_atomically(store.clones / short_hash(str(sourced)), json.dumps({"file": str(sourced), **provisions}))
+    return provisions
+
+
+def prepared_clones(store: Store) -> Iterator[tuple[Path, Provisions]]:
+    """Those that still exist."""
+    for entry in sorted(store.clones.glob("[!.]*")):
+        with suppress(OSError, ValueError):
+            content = json.loads(entry.read_bytes())
+            if os.path.exists(content["file"]):
+                yield Path(content["file"]), content
+
+
+def _checks(provisioner: Provisioner) -> Iterator[str]:
+    """Bash that fails once a `git pull` has changed what was staged."""
+    experiment, source, builder = provisioner.experiment, provisioner.source, provisioner.builder
+    files = [*scripts_of_prepare(experiment, source), *((builder.recipe.file, builder.recipe.lock) if builder else ())]
+    for file in (file for file in files if file and file.is_relative_to(source.project)):
+        path = word(os.path.relpath(file, source.folder))
+        yield f'[[ $(sha256sum <{path}) == "{hashlib.sha256(file.read_bytes()).hexdigest()} "* ]]'
+    for wanted in provisioner.wanted:
+        yield f"[[ -d {word(str(wanted.snapshot))} ]]"
+        if not COMMIT.fullmatch(wanted.repo.branch):
+            yield f"grep -qs {wanted.commit} {word(os.path.relpath(provisioner.pins.file, source.folder))}"

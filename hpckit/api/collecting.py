@@ -1,0 +1,160 @@
+"""What storage holds beside runs, and removing what nothing needs. No run's folder is ever touched."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit import locks
+from hpckit.api import Progress, tracking
+from hpckit.api.clones import prepared_clones
+from hpckit.environments.shelf import Shelf
+from hpckit.errors import HpckitError
+from hpckit.files import disk_usage, remove_tree
+from hpckit.hub import cache
+from hpckit.runs.run import Provisions
+from hpckit.runs.store import Store
+from hpckit.spec.config import valid_config
+from hpckit.spec.project import RECORD_NAME
+
+
+class Item(NamedTuple):
+    kind: str  # code, env, model, dataset, tables, view or cache
+    name: str
+    path: Path
+    size: int
+    last_used: float
+    kept_for: str | None  # why it stays; None if it can go
+
+
+def collect(older_than: int, remove: bool, progress: Progress, only: set[Path] | None = None) -> list[Item]:
+    """All that there is. With `remove`, what can go is gone afterwards, as far as it is among `only`."""
+    config = valid_config()
+    store = Store(config.storage)
+    if not store.root.is_dir():
+        return []
+    wait = "waiting for commands that are using storage"
+    with locks.exclusive(store.use_lock, lambda: progress.status(wait)) if remove else nullcontext():
+        items = list(_Survey(store, cache.cache_root(config), time.time() - older_than, progress).items())
+        for index, item in enumerate(items):
+            if only is not None and not item.kept_for and item.path not in only:
+                items[index] = item._replace(kept_for="not asked for")
+            elif remove and not item.kept_for:
+                progress.status(f"removing {item.name}")
+                _remove(item, store)
+    return items
+
+
+class _Survey:
+    def __init__(self, store: Store, hub: Path, cutoff: float, progress: Progress) -> None:
+        self.store, self.hub, self.cutoff = store, hub, cutoff
+        self.needed: dict[Path, str] = {}
+        self.code_used: dict[Path, tuple[float, str]] = {}
+        ids = [run_id for run_id in store.ids() if (store.runs / run_id / RECORD_NAME).exists()]
+        runs = store.load(ids, progress.warn)
+        if len(runs) < len(ids):
+            raise HpckitError("What that run needs cannot be told, so nothing is removed. Delete its folder first.")
+        known = tracking.statuses(store, runs, progress)
+        for file, provisions in prepared_clones(store):
+            self._need(provisions, f"prepared in {file.parent.parent}")
+        for run in runs:
+            status, code = known[run.id], run.record["code"]
+            if code:
+                use = (status.ended or run.record["created"], run.id)
+                self.code_used[store.code(code["snapshot"])] = max(
+                    use, self.code_used.get(store.code(code["snapshot"]), use)
+                )
+            if not status.finished:
+                self.needed |= {store.code(code["snapshot"]): f"needed by {run.id}"} if code else {}
+                self._need(run.record.get("provisions"), f"needed by {run.id}")
+
+    def _need(self, provisions: Provisions | None, reason: str) -> None:
+        if not provisions:
+            return
+        paths = [self.store.root / folder for folder in provisions["folders"]]
+        paths += [Shelf(self.store.root).prefix(provisions["env"])] if provisions["env"] else []
+        for hub in (self.hub, self.store.root / "hub"):
+            paths += [
+                hub / cache.folder_name(p["kind"], p["repo"]) / "snapshots" / p["commit"] for p in provisions["hub"]
+            ]
+        self.needed |= dict.fromkeys(paths, reason)
+
+    def items(self) -> Iterator[Item]:
+        root, shelf = self.store.root, Shelf(self.store.root)
+        for folder in sorted(root.glob("code/*")):
+            used, name = self.code_used.get(folder, (folder.stat().st_mtime, folder.name))
+            yield self._item("code", name, folder, _unshared_size(folder), used)
+        for key in shelf.keys():  # noqa: SIM118
+            if env := shelf.describe(key):
+                yield self._item("env", env.source, env.prefix, env.size, env.last_used)
+            else:
+                yield self._folder("env", "unfinished build", shelf.prefix(key))
+        for hub in dict.fromkeys((self.hub, root / "hub")):
+            yield from self._models(hub)
+        for folder in sorted(path for path in root.glob("tables/*") if path.is_dir()):
+            yield self._folder("tables", ", ".join(path.name for path in folder.glob("source/*")), folder)
+        yield from (self._folder("view", folder.name, folder) for folder in sorted(root.glob("views/*")))
+        for name in ("conda", "mamba", "pip", "uv", "rattler", "tmp"):
+            if (folder := root / "cache" / name).is_dir() and any(folder.iterdir()):
+                used = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
+                yield self._item("cache", name, folder, _unshared_size(folder), used)
+
+    def _models(self, hub: Path) -> Iterator[Item]:
+        # Others' jobs cannot be seen from here, so nothing is removed from a cache that they may use.
+        is_own = hub == self.store.root / "hub" and not (hub.is_symlink() or (hub.is_dir() and _is_shared(hub)))
+        for found in cache.snapshots(hub):
+            size = sum(cache.blobs_of(found.folder).values())
+            item = self._item(found.kind, f"{found.repo} at {found.commit[:7]}", found.folder, size, found.last_used)
+            if not is_own:
+                yield item._replace(kept_for="not hpckit's own cache")
+            else:
+                yield item if found.was_fetched else item._replace(kept_for="not fetched by hpckit")
+        for partial in sorted(hub.glob("*/blobs/*.hpckit-partial")) if is_own else ():
+            status = partial.stat()
+            yield self._item("cache", f"part of {partial.parent.parent.name}", partial, status.st_size, status.st_mtime)
+
+    def _folder(self, kind: str, name: str, folder: Path) -> Item:
+        return self._item(kind, name, folder, disk_usage(folder), folder.stat().st_mtime)
+
+    def _item(self, kind: str, name: str, path: Path, size: int, used: float) -> Item:
+        return Item(
+            kind, name, path, size, used, self.needed.get(path) or ("used lately" if used > self.cutoff else None)
+        )
+
+
+def _is_shared(hub: Path) -> bool:
+    """Whether another user has put something in it."""
+    return any(path.lstat().st_uid != os.getuid() for path in (hub, *hub.glob("*"), *hub.glob("*/hpckit/*")))
+
+
+def _unshared_size(folder: Path) -> int:
+    """What removing it frees. A file that is also linked from a run or an env stays."""
+    statuses = (os.lstat(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)
+    return sum(status.st_size for status in statuses if status.st_nlink == 1)
+
+
+def _remove(item: Item, store: Store) -> None:
+    if item.kind == "env":
+        Shelf(store.root).remove(item.path.name)
+    elif item.kind in ("model", "dataset"):
+        _remove_snapshot(item.path)
+    else:  # renamed first, so that a removal which is cut short leaves nothing that looks whole
+        remove_tree(item.path.rename(item.path.with_name(f".{os.urandom(6).hex()}.old")))
+    if item.kind in ("env", "tables"):
+        item.path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _remove_snapshot(snapshot: Path) -> None:
+    repo, own = snapshot.parent.parent, cache.blobs_of(snapshot).keys()
+    for ref in (path for path in repo.glob("refs/**/*") if path.is_file() and path.read_text() == snapshot.name):
+        ref.unlink()
+    remove_tree(snapshot)
+    (repo / "hpckit" / f"{snapshot.name}.json").unlink(missing_ok=True)
+    for blob in own - cache.blobs_of(snapshot.parent).keys():
+        if blob.parent == (repo / "blobs").resolve():
+            blob.unlink()
+    with suppress(OSError):
+        snapshot.parent.rmdir()
+        remove_tree(repo)

@@ -1,0 +1,64 @@
+"""The user's own `prepare` command, and whatever else runs in the job's environment before it is queued."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from hpckit import locks
+from hpckit.api import Progress
+from hpckit.api.drafts import Draft
+from hpckit.errors import HpckitError
+from hpckit.files import short_hash, write_atomically
+from hpckit.processes import Finished, run_tool
+from hpckit.schedulers.environment import job_environment
+from hpckit.script.prepared import FOLDER, Staged, scripts_of_prepare, variables_of_prepare
+from hpckit.script.render import render_in_environment
+from hpckit.spec.experiment import resolve_path
+from hpckit.spec.secrets import searchable
+
+
+def own_folder(draft: Draft) -> Path:
+    """For what holds in this clone alone."""
+    folder = draft.source.folder / FOLDER
+    if not (folder / ".gitignore").exists():
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / ".gitignore", "*\n")
+    return folder
+
+
+def run_in_environment(
+    draft: Draft,
+    staged: Staged,
+    command: str | tuple[str, ...],
+    secrets: Mapping[str, str],
+    on_line: Callable[[str], None],
+) -> Finished:
+    """In the live project."""
+
+    def masked(line: str) -> None:
+        for name, value in searchable(secrets).items():
+            line = line.replace(value, f"${name}")
+        on_line(line)
+
+    script = render_in_environment(draft.experiment, draft.source, draft.site, staged, command)
+    return run_tool(["bash", "-c", script, "prepare"], job_environment(secrets), masked, draft.source.folder)
+
+
+def run_prepare(draft: Draft, staged: Staged, secrets: Mapping[str, str], force: bool, progress: Progress) -> None:
+    experiment, source = draft.experiment, draft.source
+    command = str(experiment.prepare)
+    scripts = [short_hash(os.fsdecode(path.read_bytes())) for path in scripts_of_prepare(experiment, source)]
+    settings = short_hash(json.dumps([scripts, variables_of_prepare(experiment, source)], sort_keys=True))
+    # One stamp for each command, not for each setting: a run with other vars may have overwritten this one's files.
+    stamp = own_folder(draft) / f"prepare-{short_hash(command)}"
+    with locks.exclusive(stamp.with_suffix(".lock"), lambda: progress.status("waiting for another `prepare`")):
+        has_inputs = all(resolve_path(path, source.folder).exists() for path in experiment.inputs or ())
+        if not force and has_inputs and stamp.exists() and stamp.read_text() == settings:
+            progress.step("data", "`prepare` has run before")
+            return
+        stamp.unlink(missing_ok=True)
+        progress.step("data", f"running `prepare`: {command.splitlines()[0]}")
+        if code := run_in_environment(draft, staged, command, secrets, progress.output).code:
+            raise HpckitError(f"{experiment.where('prepare')}: `prepare` exited with code {code}. Its output is above.")
+        write_atomically(stamp, settings)

@@ -1,0 +1,186 @@
+"""Making ready, before a job is queued, all that it cannot get on a node with no internet."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from hpckit import locks
+from hpckit.api import Progress
+from hpckit.api.drafts import Draft
+from hpckit.api.preparing import run_in_environment, run_prepare
+from hpckit.environments.recipes import DEFAULT_CUDA, Builder, Recipe, recipe_for
+from hpckit.environments.shelf import Shelf
+from hpckit.errors import HpckitError, InputError
+from hpckit.files import for_display, mark_used, remove_tree, short_hash
+from hpckit.hub import make_tables
+from hpckit.hub.fetching import Fetcher, Wanted
+from hpckit.hub.pins import Pins
+from hpckit.hub.view import make_view, view_folder
+from hpckit.runs.run import Pinned, Provisions, Run
+from hpckit.script.prepared import Staged
+from hpckit.spec.config import Config
+from hpckit.spec.problems import BadValue
+from hpckit.spec.repos import MODELSCOPE, Repo
+from hpckit.spec.secrets import optional_secrets
+from hpckit.spec.units import describe_bytes
+
+TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
+
+
+def builder_for(draft: Draft, recipe: Recipe, config: Config, progress: Progress) -> Builder:
+    experiment, site = draft.experiment, draft.site
+    asks_for_gpus = experiment.gpu_count or any("gpu" in f"{name}={value}" for name, value in experiment.sbatch.items())
+    cuda = (site.cuda or DEFAULT_CUDA) if asks_for_gpus else None
+    return Builder(recipe, config, list(dict.fromkeys((*site.modules, *experiment.modules))), cuda, progress)
+
+
+class Provisioner:
+    """For one experiment. Under `dry_run` it only says what it would do."""
+
+    def __init__(
+        self, draft: Draft, config: Config, secrets: Mapping[str, str], dry_run: bool, progress: Progress
+    ) -> None:
+        self.draft, self.config, self.secrets, self.dry_run, self.progress = draft, config, secrets, dry_run, progress
+        self.experiment, self.source, self.shelf = draft.experiment, draft.source, Shelf(config.storage)
+        tokens = optional_secrets(TOKENS, draft.source) if self.experiment.repos else {}
+        self.fetcher, self.pins = Fetcher(config, tokens, progress), Pins(draft.source.project, config.storage)
+        self.builder: Builder | None = None
+        self.wanted: list[Wanted] = []
+
+    def look(self) -> None:
+        """Find the mistakes first: a misspelt model should not show only after an env has been built."""
+        if recipe := recipe_for(self.experiment, self.source.folder):
+            self.builder = builder_for(self.draft, recipe, self.config, self.progress)
+        self.wanted = [self.fetcher.look(repo, self.pins.get(repo)) for repo in self.experiment.repos]
+
+    def provide(self, force: bool = False) -> Provisions:
+        key = self._build() if self.builder else None
+        for wanted in self.wanted:
+            self._fetch(wanted)
+            if not self.dry_run and self.pins.set(wanted.repo, wanted.commit):
+                self.progress.step("pin", f"{wanted.repo.repo} is pinned in {for_display(self.pins.file)}. Commit it.")
+        provisions = self._finish(key)
+        if self.experiment.prepare and self.dry_run:
+            self.progress.step("data", "`prepare` would run, unless it has for these settings")
+        elif self.experiment.prepare:
+            online = {name: value for name, value in provisions["variables"].items() if "OFFLINE" not in name}
+            staged = Staged(self._prefix(key), online | {"HF_HUB_CACHE": str(self.fetcher.root)})
+            run_prepare(self.draft, staged, self.secrets, force, self.progress)
+        return provisions
+
+    def provide_again(self, run: Run, code: Path) -> Provisions:
+        """What an earlier run had, whatever the project's locks say today."""
+        earlier = run.record.get("provisions")
+        key = earlier["env"] if earlier else None
+        if key and not self.shelf.has(key) and not self.dry_run:
+            key = self._build_again(run, key, code)
+        if key:
+            self.shelf.use(key)
+            self.progress.step("env", f"{self.shelf.prefix(key)}, as for {run.id}")
+        commits = {_identity(pin): pin["commit"] for pin in (earlier["hub"] if earlier else ())}
+        for repo in self.experiment.repos:
+            self.wanted.append(
+                self.fetcher.look(repo, commits.get(_identity(_pinned(repo, ""))) or self.pins.get(repo))
+            )
+            self._fetch(self.wanted[-1])
+        if self.experiment.prepare and self.experiment.vars != run.experiment.vars:
+            self.progress.warn("`prepare` is not run for a rerun. If it needs the vars that you changed, submit anew.")
+        return self._finish(key)
+
+    def _build(self) -> str:
+        assert self.builder
+        if not self.dry_run:
+            return self.builder.build()
+        key = self.builder.key()
+        state = "to be locked and built" if not key else "ready" if self.shelf.has(key) else "to be built"
+        self.progress.step("env", f"{self.builder.label}, {state}")
+        return key or "not-locked-yet"
+
+    def _build_again(self, run: Run, key: str, code: Path) -> str:
+        """From the frozen lock, or for a file outside the project, from the live one."""
+        for folder in (code / self.source.subfolder, self.source.folder):
+            try:
+                recipe = recipe_for(self.experiment, folder)
+                builder = recipe and builder_for(self.draft, recipe, self.config, self.progress)
+                if builder and builder.key() == key:
+                    return builder.build()
+            except BadValue:
+                continue
+        raise InputError(f"The environment of {run.id} was removed, and its lock is not to be found. Submit anew.")
+
+    def _fetch(self, wanted: Wanted) -> None:
+        if not self.dry_run:
+            self.fetcher.fetch(wanted)
+        state = "cached" if not wanted.missing else "to be fetched" if self.dry_run else "fetched"
+        facts = f"{wanted.repo.repo} at {wanted.commit[:7]}, {describe_bytes(wanted.size)}, {state}"
+        self.progress.step("model" if wanted.repo.kind == "model" else "data", facts)
+
+    def _finish(self, key: str | None) -> Provisions:
+        storage, cache = self.config.storage, self.fetcher.root
+        tables = dict(entry for want in self.wanted if want.repo.kind == "dataset" for entry in self._tables(want, key))
+        variables, folders = {}, [folder.parent.parent for folder in tables.values()]
+        if self.wanted or self.experiment.prepare:
+            variables = {"HF_HUB_CACHE": str(cache)}
+            if not {"HF_DATASETS_CACHE", "HF_HOME"} & os.environ.keys():
+                variables["HF_DATASETS_CACHE"] = str(storage / "datasets")
+        if self.wanted:
+            # A job that goes online may move the refs of its view, so it does not share that of the others.
+            view = view_folder(storage, cache, self.wanted, tables, "HF_HUB_OFFLINE" in self.experiment.env)
+            if not self.dry_run:
+                make_view(view, cache, self.wanted, tables)
+            folders.append(view)
+            variables |= {"HF_HUB_CACHE": str(view / "hub"), "HF_HUB_OFFLINE": "1"}
+            variables |= {"HF_DATASETS_CACHE": str(view / "datasets")} if tables else {}
+            if any(want.repo.source == MODELSCOPE for want in self.wanted):
+                variables["MODELSCOPE_CACHE"] = str(view / "modelscope")
+        return Provisions(
+            env=key,
+            hub=[_pinned(want.repo, want.commit) for want in self.wanted],
+            variables=variables,
+            folders=[str(folder.relative_to(storage)) for folder in folders],
+        )
+
+    def _tables(self, wanted: Wanted, key: str | None) -> list[tuple[str, Path]]:
+        """Offline, `load_dataset` looks for its own tables, not for the Hub's files. The job's library makes them."""
+        repo, experiment = wanted.repo, self.experiment
+        maker = key or [experiment.conda, experiment.venv, experiment.modules, str(self.source.folder)]
+        asked = [str(wanted.snapshot), repo.config, [file.path for file in wanted.files], maker]
+        folder = self.config.storage / "tables" / short_hash(json.dumps(asked))
+        if not (folder / "complete").exists() and not self.dry_run:
+            with locks.exclusive(folder.with_suffix(".lock"), lambda: self.progress.status(f"waiting for {repo.repo}")):
+                if not (folder / "complete").exists():
+                    self._make_tables(wanted, key, folder)
+        mark_used(folder)
+        return [(path.name, path) for path in folder.glob("tables/*")] if (folder / "complete").exists() else []
+
+    def _make_tables(self, wanted: Wanted, key: str | None, folder: Path) -> None:
+        repo = wanted.repo
+        remove_tree(folder)
+        argv = ("python3", make_tables.__file__, str(wanted.snapshot), str(folder), repo.repo, wanted.commit)
+        staged = Staged(self._prefix(key), {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "scratch")})
+        self.progress.status(doing := f"making the tables of {repo.repo}")
+        done = run_in_environment(
+            self.draft, staged, (*argv, *repo.config), {}, lambda line: self.progress.status(f"{doing}: {line}")
+        )
+        if not done.code:
+            (folder / "complete").touch()
+            return
+        remove_tree(folder)
+        if done.code == make_tables.NO_LIBRARY:
+            self.progress.warn(f"The job's Python has no `datasets`, so {repo.repo} is there only as files.")
+        elif not repo.config and any("DataFilesNotFoundError" in line for line in done.lines):
+            self.progress.warn(f"{repo.repo} has no files that `load_dataset` reads, so it is there only as files.")
+        else:
+            raise HpckitError(f"`load_dataset` cannot read {repo.repo}. Check `config` and `include`:\n{done.tail(3)}")
+
+    def _prefix(self, key: str | None) -> Path | None:
+        return self.shelf.prefix(key) if key else None
+
+
+def _pinned(repo: Repo, commit: str) -> Pinned:
+    return Pinned(kind=repo.kind, repo=repo.repo, revision=repo.branch, source=repo.source, commit=commit)
+
+
+def _identity(pin: Pinned) -> tuple[str, ...]:
+    return pin["kind"], pin["repo"], pin["revision"], pin["source"]

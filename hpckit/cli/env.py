@@ -1,0 +1,93 @@
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hpckit.cli.options import F, json_option, overrides, yes_option
+
+if TYPE_CHECKING:
+    from hpckit.environments.shelf import BuiltEnv
+
+
+def _which(command: F) -> F:
+    gpus = click.option("--gpu", "--gpus", "gpus", metavar="N", help="Lock for CUDA, as for a job with GPUs.")
+    return click.argument("typed", metavar="[FILE]", default="exp.yaml")(gpus(yes_option(command)))
+
+
+@click.group()
+def env() -> None:
+    """Lock, build and open environments.
+
+    FILE is an experiment file (exp.yaml if none is named), an environment's own file, or an env that hpckit
+    ships: cpu, imagegen, llm or rl. `submit` locks and builds by itself.
+
+    \b
+    Examples:
+      hpckit env lock environment.yml --gpu 1
+      hpckit env build
+      hpckit env shell llm
+    """
+
+
+@env.command()
+@_which
+@json_option
+def lock(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
+    """Solve an environment file anew, and write its lock beside it."""
+    from hpckit.api import environments
+    from hpckit.cli import output
+
+    path = environments.lock(typed, overrides(flags), output.Terminal(yes))
+    output.print_json({"lock": str(path)}) if as_json else click.echo(path)
+
+
+@env.command()
+@_which
+@json_option
+def build(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
+    """Build an environment under storage, and print its folder."""
+    from hpckit.api import environments
+    from hpckit.cli import output
+
+    built = environments.build(typed, overrides(flags), output.Terminal(yes))
+    output.print_json(_described(built)) if as_json else click.echo(built.prefix)
+
+
+@env.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the environments that are built."""
+    from hpckit.api import environments
+    from hpckit.cli import output
+    from hpckit.spec.units import describe_bytes
+
+    built = environments.built()
+    if as_json:
+        output.print_json([*map(_described, built)])
+    elif not built:
+        click.echo("No environment is built yet. `hpckit submit` or `hpckit env build` builds one.", err=True)
+    else:
+        rows = [[e.key, e.kind, describe_bytes(e.size), output.ago(e.last_used), e.source] for e in built]
+        output.print_table([["ENV", "KIND", "SIZE", "LAST USED", "BUILT FROM"], *rows])
+
+
+@env.command()
+@_which
+@click.argument("command", metavar="[-- CMD...]", nargs=-1)
+def shell(typed: str, command: tuple[str, ...], yes: bool, **flags: Any) -> None:
+    """Open a shell in an environment, on this machine, or run a command in it."""
+    import sys
+
+    from hpckit.api import environments
+    from hpckit.cli import output
+
+    if sys.argv[-len(command) - 2 :][:2] == ["--", typed]:  # click took the command's first word for FILE
+        typed, command = "exp.yaml", (typed, *command)
+    argv, variables = environments.shell(typed, overrides(flags), command, output.Terminal(yes))
+    os.execvpe(argv[0], argv, variables)
+
+
+def _described(built: "BuiltEnv") -> dict[str, Any]:
+    from hpckit.api.describing import timestamp
+
+    return built._asdict() | {"prefix": str(built.prefix), "last_used": timestamp(built.last_used)}

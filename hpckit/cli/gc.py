@@ -1,0 +1,89 @@
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from hpckit.cli.options import json_option
+
+if TYPE_CHECKING:
+    from hpckit.api.collecting import Item
+
+
+@click.command()
+@click.option(
+    "--older-than", metavar="AGE", default="7d", show_default=True, help="Keep what was used since; 0 for none."
+)
+@click.option("-y", "--yes", is_flag=True, help="Remove it without asking.")
+@click.option("--dry-run", is_flag=True, help="Only show.")
+@json_option
+def gc(older_than: str, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Show what old code, envs and models take, and remove them.
+
+    It never touches a run's outputs, or what a queued or running job needs. A run whose code is removed cannot
+    be rerun; envs and models come back by themselves.
+
+    \b
+    Examples:
+      hpckit gc
+      hpckit gc --older-than 30d -y
+    """
+    from hpckit.api.collecting import collect
+    from hpckit.api.describing import timestamp
+    from hpckit.cli import output
+    from hpckit.spec.problems import BadValue
+    from hpckit.spec.units import describe_bytes, parse_duration
+
+    try:
+        if older_than.strip("0").isdecimal():
+            raise BadValue(f"{older_than} needs a unit. Write it like {older_than}d.")
+        age = parse_duration(older_than)
+    except BadValue as error:
+        raise click.BadParameter(str(error), param_hint="--older-than") from None
+    terminal, is_removed = output.Terminal(), yes and not dry_run
+    items = collect(age, is_removed, terminal)
+    terminal.clear()
+    if as_json:
+        extras = ({"path": str(i.path), "last_used": timestamp(i.last_used)} for i in items)
+        output.print_json(
+            [
+                i._asdict() | more | {"removed": is_removed and not i.kept_for}
+                for i, more in zip(items, extras, strict=True)
+            ]
+        )
+        return
+    _print(items, "removed" if is_removed else "can go")
+    old = [item for item in items if not item.kept_for]
+    if old and not (yes or dry_run) and terminal.confirm(f"Remove {describe_bytes(sum(item.size for item in old))}?"):
+        old = [item for item in collect(age, True, terminal, {item.path for item in old}) if not item.kept_for]
+        is_removed = True
+    size = describe_bytes(sum(item.size for item in old))
+    terminal.clear()
+    if not old:
+        lately = any(item.kept_for == "used lately" for item in items)
+        click.echo("Nothing can go." + " --older-than 0 takes what was used lately too." * lately)
+    else:
+        click.echo(f"Removed {size}." if is_removed else f"{size} can go. To remove it, add -y.")
+
+
+def _print(items: "Sequence[Item]", fate: str) -> None:
+    """Code copies and views are many and small, so those with the same fate share a row."""
+    from hpckit.cli import output
+    from hpckit.spec.units import describe_bytes
+
+    groups: dict[tuple[str, str, str | None], list[Item]] = {}
+    for item in items:
+        groups.setdefault(
+            (item.kind, "" if item.kind in ("code", "view") else str(item.path), item.kept_for), []
+        ).append(item)
+    rows = [
+        [
+            kind,
+            group[0].name + (f" and {len(group) - 1:,} more" if group[1:] else ""),
+            describe_bytes(sum(item.size for item in group)),
+            output.ago(max(item.last_used for item in group)),
+            f"kept: {kept_for}" if kept_for else fate,
+        ]
+        for (kind, _, kept_for), group in groups.items()
+    ]
+    if rows:
+        output.print_table([["KIND", "NAME", "SIZE", "LAST USED", ""], *rows])

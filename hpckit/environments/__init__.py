@@ -1,0 +1,1 @@
+"""Locking and building conda environments and venvs under `storage`."""

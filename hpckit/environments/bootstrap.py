@@ -1,0 +1,18 @@
+"""Installs micromamba with py-rattler, in a process of its own: python -m ... CHANNEL PREFIX"""
+
+import asyncio
+import sys
+
+import rattler
+
+
+async def install(channel: str, prefix: str) -> None:
+    records = await rattler.solve([channel], ["micromamba"], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, target_prefix=prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(install(*sys.argv[1:]))
+    except Exception as error:  # rattler's errors share no base class
+        sys.exit(str(error))

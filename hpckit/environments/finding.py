@@ -1,0 +1,29 @@
+"""Where conda and its named environments are."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+_HOMES = [f"{root}/{name}" for root in ("~", "/opt") for name in ("miniforge3", "miniconda3", "anaconda3", "conda")]
+
+
+def find_conda(environment: Mapping[str, str] = os.environ, storage: Path | None = None) -> str | None:
+    """Where conda.sh.j2 looks, in the same order. With `storage`, also the micromamba that hpckit installed."""
+    places = [environment.get("CONDA_EXE"), environment.get("MAMBA_EXE"), "conda", "mamba", "micromamba"]
+    places += [*(f"{home}/bin/conda" for home in _HOMES), "~/.local/bin/micromamba"]
+    places += [str(storage / "tools/micromamba/bin/micromamba")] if storage else []
+    found = (shutil.which(os.path.expanduser(place), path=environment.get("PATH")) for place in places if place)
+    return next(filter(None, found), None)
+
+
+def has_named_env(name: str) -> bool:
+    """Without asking conda, which is slow."""
+    home, tool = Path.home(), find_conda()
+    roots = [home / ".conda", home / "micromamba", Path(os.environ.get("MAMBA_ROOT_PREFIX", "/"))]
+    roots += [Path(tool).resolve().parent.parent] if tool else []
+    named = os.environ.get("CONDA_ENVS_PATH", "").split(os.pathsep)
+    prefixes = [root / "envs" / name for root in roots] + [Path(folder, name) for folder in named if folder]
+    if os.path.isfile(register := home / ".conda" / "environments.txt"):
+        prefixes += [path for path in map(Path, register.read_text(errors="replace").splitlines()) if path.name == name]
+    return any(os.path.isdir(prefix / "conda-meta") for prefix in prefixes)

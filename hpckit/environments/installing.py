@@ -1,0 +1,115 @@
+"""Filling a prefix from a lock or from requirements, and making sure that it holds what was asked."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from hpckit.environments.lockfile import LockFile, Package
+from hpckit.environments.sources import Requirements
+from hpckit.environments.tools import Workshop
+from hpckit.errors import HpckitError, InputError
+from hpckit.script.quoting import word
+
+_LIST_PACKAGES = "import importlib.metadata as m; print(*(d.metadata['Name'] for d in m.distributions()))"
+_PYPI_LAYOUT = re.compile(r"/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/")
+
+
+def install_conda(lock: LockFile, shop: Workshop, prefix: Path, held: int) -> None:
+    packages = lock.packages()
+    conda, pip = ([package for package in packages if package.manager == name] for name in ("conda", "pip"))
+    channels = {channel["url"] for channel in lock.parsed()["metadata"].get("channels", [])}
+    lines = [f"{_address(package, channels, shop)}#{package.hashes.get('md5', '')}".rstrip("#") for package in conda]
+    (listing := shop.scratch / "explicit.txt").write_text("\n".join(["@EXPLICIT", *lines, ""]))
+    doing = f"installing {len(conda)} conda packages"
+    shop.must_run(doing, shop.conda(), "create", "--yes", "--prefix", prefix, "--file", listing, lock=held)
+    if pip:
+        shop.environment["PATH"] = f"{prefix}/bin:{shop.environment['PATH']}"  # for the env's compilers and git
+        lines = [_requirement(package, shop) for package in pip]
+        for group in ([line for line in lines if ("--hash" in line) == hashed] for hashed in (True, False)):
+            _pip_install(Requirements(group, [], []), shop, prefix, held, shop.scratch, "--no-deps")
+    _write_variables_as_a_hook(prefix)
+    present = {path.name.rsplit("-", 2)[0] for path in (prefix / "conda-meta").glob("*.json")}
+    missing = [package.name for package in conda if package.name not in present]
+    if "python" in present:
+        installed = _installed(shop, prefix)
+        missing += [package.name for package in pip if _plain(package.name) not in installed]
+    if missing:
+        raise HpckitError(f"The installer reported success, but the environment lacks {', '.join(missing[:8])}.")
+
+
+def install_requirements(asked: Requirements, file: Path, shop: Workshop, prefix: Path, held: int) -> None:
+    python = shutil.which("python3", path=shop.environment["PATH"]) if shop.modules else None
+    shop.must_run("making a venv", python or _base_python(), "-m", "venv", prefix, lock=held)
+    _pip_install(asked, shop, prefix, held, file.parent)
+    installed = _installed(shop, prefix)
+    unconditional = (re.match(r"([\w.-]+)\s*($|[\[=<>!~@])", line) for line in asked.lines if ";" not in line)
+    names = [match[1] for match in unconditional if match and not re.search(r"^-|\.(whl|gz|zip)$", match[1])]
+    if missing := [name for name in names if _plain(name) not in installed]:
+        raise HpckitError(f"pip reported success, but the environment lacks {', '.join(missing[:8])}.")
+
+
+def install_uv_lock(file: Path, shop: Workshop, prefix: Path, held: int) -> None:
+    if not file.with_name("pyproject.toml").is_file():
+        raise InputError(f"uv needs the pyproject.toml that {file} was made from. Put it beside the lock.")
+    shop.environment["UV_PROJECT_ENVIRONMENT"] = str(prefix)
+    # Copies, because a link to uv's cache would become read-only with the env. The project itself is frozen per job.
+    options = ("--frozen", "--no-install-local", "--compile-bytecode", "--link-mode=copy")
+    shop.must_run(f"installing from {file.name}", shop.uv(), "sync", *options, folder=file.parent, lock=held)
+    _installed(shop, prefix)
+
+
+def _base_python() -> str:
+    """The Python that hpckit's own environment was made from."""
+    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
+def _pip_install(asked: Requirements, shop: Workshop, prefix: Path, held: int, folder: Path, *options: str) -> None:
+    if not asked.lines:
+        return
+    wanted, limits = shop.scratch / "requirements.txt", shop.scratch / "constraints.txt"
+    wanted.write_text(shop.hide_login("\n".join(asked.lines)))
+    limits.write_text(shop.hide_login("\n".join(asked.constraints)))
+    pip = (str(prefix / "bin/python"), "-m", "pip", "install", "--progress-bar=off", *options)
+    shop.must_run("installing pip packages", *pip, "-r", wanted, "-c", limits, folder=folder, lock=held)
+
+
+def _address(package: Package, channels: set[str], shop: Workshop) -> str:
+    """A channel that the lock knows by its name alone is taken from the mirror."""
+    url = os.path.expandvars(shop.hide_login(package.url))
+    tail = url.split("/")[-3:]  # the channel, the platform and the file
+    return "/".join([shop.conda_mirror, *tail]) if shop.conda_mirror and tail[0] in channels else url
+
+
+def _requirement(package: Package, shop: Workshop) -> str:
+    url, digest = shop.hide_login(package.url), package.hashes.get("sha256")
+    # A lock from elsewhere names PyPI's own host, which a site with a mirror may not reach.
+    via_mirror = shop.pip_mirror and _PYPI_LAYOUT.search(url)
+    line = f"{package.name}=={package.version}" if via_mirror else f"{package.name} @ {url}"
+    return f"{line} --hash=sha256:{digest}" if digest and not url.startswith("git+") else line
+
+
+def _installed(shop: Workshop, prefix: Path) -> set[str]:
+    done = shop.run("verifying", prefix / "bin/python", "-I", "-c", _LIST_PACKAGES)
+    if done.code and "No module named" in done.tail():  # before Python 3.8
+        done = shop.run("verifying", prefix / "bin/python", "-I", "-m", "pip", "list", "--format=freeze")
+    if done.code:
+        raise HpckitError(f"The environment was built, but its Python does not run:\n{done.tail()}")
+    return {_plain(name.partition("=")[0]) for line in done.lines for name in line.split()}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _write_variables_as_a_hook(prefix: Path) -> None:
+    """Jobs activate with bash alone, which cannot read the JSON in which some packages set variables."""
+    files = sorted((prefix / "etc/conda/env_vars.d").glob("*.json"))
+    lines = [
+        f"export {name}={word(value)}\n" for file in files for name, value in json.loads(file.read_bytes()).items()
+    ]
+    if lines:
+        (hooks := prefix / "etc/conda/activate.d").mkdir(exist_ok=True)
+        (hooks / "00-variables.sh").write_text("".join(lines))

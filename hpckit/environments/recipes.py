@@ -1,0 +1,144 @@
+"""What an experiment's `conda` or `venv` is built from, and getting it built. With nothing to do, this is quick."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit import locks
+from hpckit.environments import sources
+from hpckit.environments.finding import has_named_env
+from hpckit.environments.lockfile import LockFile
+from hpckit.environments.shelf import Shelf
+from hpckit.errors import InputError
+from hpckit.files import for_display, short_hash
+from hpckit.progress import Progress
+from hpckit.spec.config import Config
+from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file, lock_for
+from hpckit.spec.experiment import Experiment, resolve_path
+from hpckit.spec.problems import BadValue, did_you_mean
+from hpckit.spec.text import read_text
+
+DEFAULT_CUDA = "12.9"  # its builds run on every driver from CUDA 12.0 on
+
+
+class Recipe(NamedTuple):
+    kind: str  # `conda` or `venv`
+    file: Path
+    lock: Path | None = None  # the one that hpckit keeps for an environment file
+
+
+def recipe_for(experiment: Experiment, folder: Path, prefers_shipped: bool = False) -> Recipe | None:
+    """None for an environment that exists already. A user's own `llm` wins, until the shipped one is locked."""
+    value = experiment.conda or experiment.venv or ""
+    if experiment.conda in SHIPPED:
+        lock = lock_for(folder / value)
+        shipped = Path(importlib.import_module("hpckit.envs").__path__[0], f"{value}.yml")
+        return Recipe("conda", shipped, lock) if prefers_shipped or lock.exists() or not has_named_env(value) else None
+    if not is_conda_file(experiment.conda) and not is_venv_file(experiment.venv):
+        return None
+    file = resolve_path(value, folder)
+    if not file.is_file():
+        guess = did_you_mean(file.name, os.listdir(file.parent) if file.parent.is_dir() else [])
+        shipped_name = f"For the one that hpckit ships, write `conda: {file.stem}`." if file.stem in SHIPPED else ""
+        fix = f"Did you mean {guess}?" if guess else shipped_name or "The path is relative to the experiment file."
+        raise BadValue(f"there is no file {for_display(file)}. {fix}")
+    if experiment.venv:
+        return Recipe("venv", file)
+    return Recipe("conda", file, None if LockFile(file).is_lock else lock_for(file))
+
+
+class Builder:
+    """`cuda` is the version to lock for, or None if no GPUs are asked for."""
+
+    def __init__(
+        self, recipe: Recipe, config: Config, modules: Sequence[str], cuda: str | None, progress: Progress
+    ) -> None:
+        self.recipe, self.config, self.modules, self.cuda, self.progress = recipe, config, modules, cuda, progress
+        self.shelf, self.label = Shelf(config.storage), for_display(recipe.lock or recipe.file)
+        self.source = sources.read_conda_source(recipe.file) if recipe.lock else None
+        self.requirements = sources.read_requirements(recipe.file) if recipe.file.suffix == ".txt" else None
+        asked = self.source.pip if self.source else self.requirements
+        for line in asked.left_out if asked else ():
+            progress.warn(
+                f"{for_display(recipe.file)}: `{line}` is left out, as each job gets its own frozen code. "
+                "If the package is under src/, add `env: {PYTHONPATH: src}`."
+            )
+
+    def current_lock(self) -> LockFile | None:
+        """None if it is missing or stale. A CUDA lock serves CPU jobs too, so that it does not flip between them."""
+        if not self.source:
+            if not (lock := LockFile(self.recipe.file)).is_for_here:
+                raise InputError(f"{self.label} has no packages for {sources.this_platform()}. Lock it for that too.")
+            return lock
+        if not (self.recipe.lock and self.recipe.lock.exists()):
+            return None
+        lock = LockFile(self.recipe.lock)
+        # A project keeps its lock of a shipped env when hpckit is upgraded.
+        is_shipped = self.recipe.file.parent != self.recipe.lock.parent
+        is_current = lock.is_for_here and (is_shipped or lock.stamp("source") == self.source.digest)
+        return lock if is_current and not (self.cuda and lock.stamp("cuda") == "none") else None
+
+    def lock(self, anew: bool = False) -> LockFile:
+        if not (anew and self.source) and (lock := self.current_lock()):
+            return lock
+        from hpckit.environments.locking import write_lock
+        from hpckit.environments.tools import workshop
+
+        assert self.source
+        assert self.recipe.lock
+        turn = self.config.storage / "cache" / "locks" / short_hash(str(self.recipe.lock))
+        with locks.exclusive(turn, lambda: self.progress.status("waiting for another command that locks it")):
+            if not anew and (lock := self.current_lock()):
+                return lock
+            before = LockFile(self.recipe.lock).stamp("cuda") if self.recipe.lock.exists() else None
+            cuda = self.cuda or (None if before == "none" or anew else before)
+            with workshop(self.config, self.modules, self.progress) as shop:
+                lock = write_lock(self.source, self.recipe.file, self.recipe.lock, cuda, shop)
+        self.progress.step("env", f"{self.label} locked for {f'CUDA {cuda}' if cuda else 'CPUs'}. Commit it.")
+        return lock
+
+    def key(self) -> str | None:
+        """None while there is no lock to go by."""
+        if self.recipe.kind == "conda":
+            return lock.key if (lock := self.current_lock()) else None
+        file, asked = self.recipe.file, self.requirements
+        if asked:  # a wheel beside the file may be rebuilt under its name
+            local = [path for line in asked.lines if os.path.isfile(path := os.path.join(file.parent, line))]
+            texts = [*asked.lines, "", *asked.constraints, *(str(os.stat(path).st_mtime_ns) for path in local)]
+            texts += [str(file.parent)] if any(re.search(r"(^|[\s=])\.\.?/", line) for line in asked.lines) else []
+            texts += [] if self.modules else [sys.base_prefix, sys.version]
+        else:
+            texts = [read_text(path) for path in (file, file.with_name(".python-version")) if path.exists()]
+        return short_hash("\n".join([sources.this_platform(), *self.modules, *texts]))
+
+    def build(self) -> str:
+        """Lock and build as far as is needed. Gives the key."""
+        lock = self.lock() if self.recipe.kind == "conda" else None
+        if self.cuda and lock and (names := lock.cpu_builds()):
+            self.progress.warn(f"{self.label} has the CPU build of {' and '.join(names)}, which cannot use the GPUs.")
+        key = lock.key if lock else str(self.key())
+        was_built = not self.shelf.has(key) and self._install(key, lock)
+        self.shelf.use(key)
+        self.progress.step("env", f"{self.label}, {'built' if was_built else 'ready'} in {self.shelf.prefix(key)}")
+        return key
+
+    def _install(self, key: str, lock: LockFile | None) -> bool:
+        from hpckit.environments import installing
+        from hpckit.environments.tools import workshop
+
+        def install(prefix: Path, held: int) -> None:
+            with workshop(self.config, self.modules, self.progress) as shop:
+                if self.source:  # the lock has no logins
+                    shop.hide_login("\n".join([*self.source.channels, *self.source.pip.lines]))
+                if lock:
+                    installing.install_conda(lock, shop, prefix, held)
+                elif self.requirements:
+                    installing.install_requirements(self.requirements, self.recipe.file, shop, prefix, held)
+                else:
+                    installing.install_uv_lock(self.recipe.file, shop, prefix, held)
+
+        return self.shelf.build(key, self.recipe.kind, self.recipe.lock or self.recipe.file, install, self.progress)

@@ -1,0 +1,113 @@
+"""Reading the files that say what an environment should hold: environment.yml and requirements.txt."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.errors import InputError
+from hpckit.files import for_display, short_hash
+from hpckit.processes import without_passwords
+from hpckit.spec import values
+from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.settings import mapping, unknown_key
+from hpckit.spec.text import read_text
+from hpckit.spec.yamltree import Node, read_yaml
+
+_KEYS = ("name", "prefix", "channels", "dependencies", "platforms", "pip-repositories", "allow-pypi-requests")
+_MOST_INCLUDES = 20
+_LOCAL_CODE = re.compile(r"(-e|--editable)\b\s*=?\s*(?!\s|git\+)|\.{1,2}/?(\[.*\])?$")
+
+
+class Requirements(NamedTuple):
+    lines: list[str]  # for pip, with includes written out
+    constraints: list[str]
+    left_out: list[str]  # the project's own code
+
+
+class CondaSource(NamedTuple):
+    channels: list[str]
+    conda: list[str]
+    pip: Requirements
+
+    @property
+    def digest(self) -> str:
+        """Comments, line ends and passwords do not count."""
+        asked = [self.channels, sorted(self.conda), self.pip.lines, self.pip.constraints]
+        return short_hash(without_passwords(json.dumps(asked, indent=0)))
+
+
+def this_platform() -> str:
+    machine = os.uname().machine
+    return f"{'osx' if sys.platform == 'darwin' else 'linux'}-{'64' if machine == 'x86_64' else machine}"
+
+
+def read_conda_source(file: Path) -> CondaSource:
+    problems = Problems()
+    root, raw = read_yaml(file, problems), read_text(file).split("\n")
+    entries: dict[str, Node] = {}
+    with problems.at(root.where):
+        entries = mapping(root, "dependencies: [python=3.12]")
+    for key in entries.keys() - _KEYS:
+        moved = "hpckit sets no variables from here. Move them under `env` in the experiment."
+        problems.add(entries[key].where, moved if key == "variables" else unknown_key(key, _KEYS, ()))
+
+    def listed(node: Node | None) -> list[Node]:
+        return [item for item in values.items(node) if _is_for_here(item, raw)] if node and not node.is_null else []
+
+    channels, conda, pip = [], [], []
+    with problems.at(root.where):
+        channels = [name for item in listed(entries.get("channels")) if (name := values.line(item)) != "nodefaults"]
+        for number, item in enumerate(listed(entries.get("pip-repositories"))):
+            only = not number and "allow-pypi-requests" in entries and entries["allow-pypi-requests"].value == "false"
+            pip.append(f"--{'' if only else 'extra-'}index-url {values.line(item)}")
+        for item in listed(entries.get("dependencies")):
+            with problems.at(item.where):
+                if isinstance(item.value, dict) and list(item.value) == ["pip"]:
+                    pip += [values.line(line) for line in listed(item.value["pip"])]
+                elif isinstance(item.value, dict):
+                    raise BadValue("write a package like `python=3.12`, with no colon.")
+                else:
+                    conda.append(values.line(item))
+        if not conda and not pip:
+            raise BadValue("it names no packages. List them under `dependencies`.")
+        if any(re.search(r"/t/[^$/][^/]*/", channel) for channel in channels):
+            raise BadValue("a channel holds a token, which would end up in the lock. Write /t/$TOKEN/, and export it.")
+    problems.raise_if_any()
+    return CondaSource(channels or ["conda-forge"], conda, _expand(pip, file, ()))
+
+
+def read_requirements(file: Path) -> Requirements:
+    return _expand(read_text(file).replace("\\\n", " ").split("\n"), file, ())
+
+
+def _expand(lines: list[str], file: Path, included_by: tuple[Path, ...]) -> Requirements:
+    found = Requirements([], [], [])
+    for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
+        if include := re.fullmatch(r"(-r|-c|--requirement|--constraint)[\s=]*(?:file:)?(?![\w+]+://)(\S.*)", line):
+            other = Path(os.path.normpath(file.parent / include[2]))
+            if not other.is_file() or len(included_by) >= _MOST_INCLUDES:
+                why = "leads back to itself" if other.is_file() else "does not exist"
+                raise InputError(f"{for_display(file)}: {include[2]} {why}. Check the line `{line}`.")
+            inner = _expand(read_text(other).replace("\\\n", " ").split("\n"), other, (*included_by, file))
+            (found.lines if "-r" in include[1] else found.constraints).extend(inner.lines)
+            found.constraints.extend(inner.constraints)
+            found.left_out.extend(inner.left_out)
+        elif _LOCAL_CODE.match(line):
+            found.left_out.append(line)
+        else:
+            found.lines.append(re.sub(r"^(-e|--editable)[\s=]*", "", line))  # a checkout cannot be read-only and live
+    return found
+
+
+def _is_for_here(item: Node, raw: list[str]) -> bool:
+    """conda-lock's selectors are comments, such as `# [linux]`."""
+    number = item.where.rpartition(":")[2]
+    selector = re.search(r"#\s*\[(not )?(\w+)\]\s*$", raw[int(number) - 1]) if number.isdecimal() else None
+    if not selector or not re.match("linux|osx|win|unix|aarch64|arm64|ppc64le|x86", selector[2]):
+        return True
+    system, _, processor = this_platform().partition("-")
+    mine = {"unix", system, system + processor, *(("x86", "x86_64") if processor == "64" else (processor,))}
+    return (selector[2] in mine) != bool(selector[1])

@@ -1,0 +1,147 @@
+"""The programs that solve and install, and the surroundings that they run in."""
+
+import configparser
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hpckit import locks
+from hpckit.environments.finding import find_conda
+from hpckit.errors import HpckitError, InputError
+from hpckit.processes import Finished, run_tool
+from hpckit.progress import Progress
+from hpckit.script.render import render_modules
+from hpckit.spec.config import Config
+
+# What would make a tool install into, or take packages from, some other environment.
+_LEAKS = re.compile(
+    r"PYTHON(PATH|HOME|USERBASE)|VIRTUAL_ENV|PIP_(USER|TARGET|PREFIX|ROOT|REQUIRE_VIRTUALENV)|UV_PYTHON"
+)
+_PIP_FILES = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
+
+
+class Workshop:
+    """A scratch folder and an environment for tools: caches under storage, and passwords in a private netrc alone."""
+
+    def __init__(self, config: Config, modules: Sequence[str], scratch: Path, progress: Progress) -> None:
+        self.storage, self.modules, self.scratch, self.progress = config.storage, modules, scratch, progress
+        cache = self.storage / "cache"
+        inherited = _with_modules(modules) if modules else os.environ
+        self.environment = {name: value for name, value in inherited.items() if not _LEAKS.fullmatch(name)} | {
+            "XDG_CACHE_HOME": str(cache),
+            "CONDA_PKGS_DIRS": str(cache / "conda"),
+            "MAMBA_ROOT_PREFIX": str(cache / "mamba"),
+            "PIP_CACHE_DIR": str(cache / "pip"),
+            "UV_CACHE_DIR": str(cache / "uv"),
+            "UV_PYTHON_INSTALL_DIR": str(self.storage / "tools" / "python"),
+            "TMPDIR": str(scratch),  # a login node's /tmp is too small for CUDA wheels
+            "CONDA_REGISTER_ENVS": "false",
+            "PYTHONNOUSERSITE": "1",
+            "PYTHONUNBUFFERED": "1",
+            "PIP_USER": "false",
+            "PIP_NO_INPUT": "1",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "NO_COLOR": "1",
+        }
+        self.conda_mirror = self.hide_login(config.mirrors.get("conda", "")).rstrip("/")
+        self.pip_mirror = self.hide_login(config.mirrors.get("pip") or _pips_own_index())
+        if self.pip_mirror:
+            self.environment |= {"PIP_INDEX_URL": self.pip_mirror, "UV_DEFAULT_INDEX": self.pip_mirror}
+
+    def hide_login(self, text: str) -> str:
+        """The text with no `user:password@` in its URLs. Tools get those from the netrc, and so record none."""
+
+        def hide(match: re.Match[str]) -> str:
+            user, _, password = (urllib.parse.unquote(part) for part in os.path.expandvars(match[2]).partition(":"))
+            if unset := re.search(r"\$\{?\w+\}?", os.path.expandvars(match[2])):
+                raise InputError(f"The login for {match[3]} needs a variable that is not set: {unset[0]}. Export it.")
+            netrc = self.scratch / "netrc"
+            own = Path(self.environment.get("NETRC") or os.path.expanduser("~/.netrc"))
+            rest = own.read_text() if own.is_file() else ""
+            netrc.touch(0o600)
+            netrc.write_text(f"machine {match[3]} login {_netrc_word(user)} password {_netrc_word(password)}\n{rest}")
+            self.environment["NETRC"] = str(netrc)
+            return match[1] + match[3]
+
+        return re.sub(r"(https?://)([^/\s]*)@([^/\s:]+)", hide, text)
+
+    def run(self, doing: str, *argv: str | Path, folder: Path | None = None, lock: int | None = None) -> Finished:
+        def show(line: str) -> None:
+            if line.strip():
+                self.progress.status(f"{doing}: {line.strip()}")
+
+        self.progress.status(doing)
+        return run_tool(argv, self.environment, show, folder or self.scratch, lock)
+
+    def must_run(self, doing: str, *argv: str | Path, folder: Path | None = None, lock: int | None = None) -> None:
+        if (done := self.run(doing, *argv, folder=folder, lock=lock)).code:
+            raise HpckitError(f"{doing[0].upper()}{doing[1:]} failed:\n{done.tail()}")
+
+    def conda(self) -> str:
+        """conda, mamba or micromamba. With none, it offers to install the last."""
+        own = self.storage / "tools" / "micromamba"
+        if tool := find_conda(self.environment, self.storage):
+            return tool
+        if not self.progress.confirm(f"No conda, mamba or micromamba was found. Install micromamba in {own}?"):
+            raise InputError(
+                "No conda, mamba or micromamba was found. Add one to PATH or to `modules`, "
+                f"or pass -y to install micromamba in {own}."
+            )
+        need_package("rattler", "py-rattler", "Installing micromamba")
+        channel = f"{self.conda_mirror}/conda-forge" if self.conda_mirror else "conda-forge"
+        with locks.exclusive(own.with_suffix(".lock"), lambda: None) as lock:
+            if not own.exists():
+                draft = self.scratch / "micromamba"
+                bootstrap = (sys.executable, "-m", "hpckit.environments.bootstrap", channel, draft)
+                self.must_run("installing micromamba", *bootstrap, lock=lock)
+                draft.rename(own)
+                self.progress.step("env", f"micromamba installed in {own}")
+        return str(own / "bin" / "micromamba")
+
+    def uv(self) -> str:
+        beside = shutil.which("uv", path=os.path.dirname(sys.executable))
+        if tool := beside or shutil.which("uv", path=self.environment.get("PATH")):
+            return tool
+        raise InputError(f"This needs uv. Install it: {sys.executable} -m pip install uv")
+
+
+@contextmanager
+def workshop(config: Config, modules: Sequence[str], progress: Progress) -> Iterator[Workshop]:
+    (scratch := config.storage / "cache" / "tmp").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        yield Workshop(config, modules, Path(folder), progress)
+
+
+def need_package(module: str, packages: str, purpose: str) -> None:
+    import importlib.util
+
+    if not importlib.util.find_spec(module):
+        raise InputError(f"{purpose} needs more packages. Install them: {sys.executable} -m pip install {packages}")
+
+
+def _with_modules(modules: Sequence[str]) -> dict[str, str]:
+    script = f"set -e\n{{\n{render_modules(modules)}\n}} >&2\nenv -0"
+    done = subprocess.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        said = Finished(1, done.stderr.decode(errors="replace").splitlines()).tail(8)
+        raise InputError(f"`module load {' '.join(modules)}` fails on this machine:\n{said}")
+    return {name: value for name, _, value in (e.partition("=") for e in os.fsdecode(done.stdout).split("\0") if e)}
+
+
+def _pips_own_index() -> str:
+    """uv does not read pip's settings, in which sites name their mirrors."""
+    settings = configparser.RawConfigParser(strict=False)
+    with suppress(configparser.Error, UnicodeError):
+        settings.read([*map(os.path.expanduser, _PIP_FILES), os.environ.get("PIP_CONFIG_FILE", "")])
+    return os.environ.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback="")
+
+
+def _netrc_word(text: str) -> str:
+    return text if re.fullmatch(r'[^\s"\\#]+', text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'

@@ -1,0 +1,144 @@
+"""The cache, in Hugging Face's own layout, so that its tools and hpckit share it.
+
+KINDs--OWNER--NAME/blobs/HASH            a file's content
+KINDs--OWNER--NAME/snapshots/COMMIT/...  links to blobs
+KINDs--OWNER--NAME/hpckit/COMMIT.json    all that the commit holds, so that nobody has to ask again. Touched on use
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.files import mark_used, write_atomically
+from hpckit.spec.config import Config
+from hpckit.spec.repos import Repo
+
+_MOST_CHECKED = 200  # files of one repository, each time that it is used
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    hash: str  # SHA-256 of a large file, git's SHA-1 of a small one, or empty if it is not known
+
+
+class Snapshot(NamedTuple):
+    kind: str
+    repo: str
+    commit: str
+    folder: Path
+    last_used: float
+    was_fetched: bool  # by hpckit
+
+
+def cache_root(config: Config) -> Path:
+    """The config's, else one that the user has moved off their home already, else hpckit's own."""
+    if config.hub_cache:
+        return config.hub_cache
+    for name, below in (("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub")):
+        if value := os.environ.get(name):
+            folder = Path(os.path.expandvars(value), below).expanduser().absolute()
+            # Inside a job, the variable names that job's view.
+            return Path(os.readlink(folder / "hpckit-cache")) if (folder / "hpckit-cache").is_symlink() else folder
+    linked = default_root().resolve()
+    return linked if linked.is_dir() and not linked.is_relative_to(Path.home().resolve()) else config.storage / "hub"
+
+
+def default_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface", "hub")
+
+
+def folder_name(kind: str, name: str) -> str:
+    return f"{kind}s--{name.replace('/', '--')}"
+
+
+class Entry:
+    """One repository's folder."""
+
+    def __init__(self, root: Path, repo: Repo) -> None:
+        self.root, self.folder = root, root / folder_name(repo.kind, repo.repo)
+
+    def snapshot(self, commit: str) -> Path:
+        return self.folder / "snapshots" / commit
+
+    def blob(self, file: File) -> Path:
+        return self.folder / "blobs" / file.hash
+
+    def ref(self, branch: str) -> str | None:
+        with suppress(OSError):
+            return (self.folder / "refs" / branch).read_text().strip()
+        return None
+
+    def set_ref(self, branch: str, commit: str) -> None:
+        self._write(self.folder / "refs" / branch, commit)  # with a line end, the Hub's client would not find it
+
+    def listing(self, commit: str) -> list[File] | None:
+        with suppress(OSError, ValueError, TypeError):
+            return [File(*file) for file in json.loads(self.listing_file(commit).read_bytes())]
+        return None
+
+    def listing_file(self, commit: str) -> Path:
+        return self.folder / "hpckit" / f"{commit}.json"
+
+    def save_listing(self, commit: str, files: list[File]) -> None:
+        self._write(self.listing_file(commit), json.dumps(files))
+
+    def files_on_disk(self, commit: str) -> list[File]:
+        """Of a snapshot that some other tool fetched."""
+        top = self.snapshot(commit)
+        return [File(str(path.relative_to(top)), path.stat().st_size, "") for path in top.rglob("*") if path.is_file()]
+
+    def has(self, commit: str, file: File) -> bool:
+        with suppress(OSError):
+            return os.stat(f"{self.snapshot(commit)}/{file.path}").st_size == file.size
+        return False
+
+    def has_all(self, commit: str, files: list[File]) -> bool:
+        """Files are linked in order, so the last one and a sample show that a long list is whole."""
+        return all(self.has(commit, file) for file in files[-1:] + files[:: len(files) // _MOST_CHECKED + 1])
+
+    def link(self, commit: str, file: File) -> None:
+        path = self.snapshot(commit) / file.path
+        self.make_folder(path.parent)
+        path.unlink(missing_ok=True)
+        path.symlink_to(os.path.relpath(self.blob(file), path.parent))
+
+    def use(self, commit: str) -> None:
+        mark_used(self.listing_file(commit))
+
+    def make_folder(self, folder: Path) -> None:
+        if folder == self.root:
+            folder.mkdir(parents=True, exist_ok=True)
+        elif not folder.is_dir():
+            self.make_folder(folder.parent)
+            folder.mkdir(exist_ok=True)
+            self.share(folder)
+
+    def share(self, path: Path) -> None:
+        """Give the cache's group and others what they may do at its top, whatever this user's umask."""
+        top, own = self.root.stat(), path.stat()
+        with suppress(PermissionError):
+            os.chown(path, -1, top.st_gid)
+        with suppress(PermissionError):
+            path.chmod(own.st_mode & 0o700 | top.st_mode & (0o2077 if path.is_dir() else 0o066))
+
+    def _write(self, path: Path, text: str) -> None:
+        self.make_folder(path.parent)
+        write_atomically(path, text)
+        self.share(path)
+
+
+def snapshots(root: Path) -> Iterator[Snapshot]:
+    for folder in sorted(root.glob("*s--*/snapshots/*")):
+        kind, _, name = folder.parent.parent.name.partition("s--")
+        listing = folder.parent.parent / "hpckit" / f"{folder.name}.json"
+        used = (listing if listing.exists() else folder).stat().st_mtime
+        yield Snapshot(kind, name.replace("--", "/"), folder.name, folder, used, listing.exists())
+
+
+def blobs_of(folder: Path) -> dict[Path, int]:
+    """The files that a snapshot's links lead to, with their sizes."""
+    return {path.resolve(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}

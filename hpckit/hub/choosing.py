@@ -1,0 +1,69 @@
+"""Which of a repository's files are worth fetching."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from hpckit.errors import InputError
+from hpckit.hub.cache import File
+from hpckit.spec.repos import Repo
+
+_SAFETENSORS, _TORCH, _OTHER = range(3)  # the lower, the better
+_FORMATS = {
+    ".safetensors": _SAFETENSORS,
+    **dict.fromkeys((".bin", ".pth", ".pt", ".ckpt"), _TORCH),
+    **dict.fromkeys((".h5", ".keras", ".tflite", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf"), _OTHER),
+}
+_EXPORTS = ("onnx", "openvino", "coreml", "original", "metal")  # folders that hold the same model once more
+_FRAMEWORK = re.compile(r"(pytorch|tf|flax|rust)_(?=model)")
+
+
+def choose(repo: Repo, files: list[File]) -> list[File]:
+    for pattern in repo.include:
+        if not any(_matches(file, (pattern,)) for file in files):
+            some = ", ".join(file.path for file in files[:6])
+            raise InputError(f"No file of {repo.repo} matches `{pattern}`. It has {some}{', ...' * (len(files) > 6)}")
+    kept = [file for file in files if not _matches(file, repo.exclude)]
+    if repo.include:
+        kept = [file for file in kept if _matches(file, repo.include)]
+    elif repo.kind == "model":
+        kept = _without_duplicates(kept)
+    elif repo.config and all(any(file.path.startswith(f"{name}/") for file in kept) for name in repo.config):
+        kept = [file for file in kept if "/" not in file.path or file.path.partition("/")[0] in repo.config]
+    if not kept:
+        raise InputError(f"{repo.repo} has no files{' that `exclude` leaves' if files else ''}.")
+    return kept
+
+
+def _matches(file: File, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(file.path, form) for p in patterns for form in (p, f"{p.rstrip('/')}/*"))
+
+
+def _without_duplicates(files: list[File]) -> list[File]:
+    """Weights are dropped only where the same ones are there in a better format."""
+    weights = {file: found for file in files if (found := _as_weights(file.path))}
+    best: dict[tuple[str, str], int] = {}
+    for folder, stem, rank in weights.values():
+        best[folder, stem] = min(rank, best.get((folder, stem), rank))
+    usable = {folder for (folder, stem), rank in best.items() if rank < _OTHER and "model" in stem}
+    usable |= {folder for (folder, _), rank in best.items() if rank == _SAFETENSORS}
+
+    def is_duplicate(file: File) -> bool:
+        if file.path.partition("/")[0] in _EXPORTS and "/" in file.path and "." in usable:
+            return file in weights or file.size > 10 * 1024**2
+        if file not in weights:
+            return False
+        folder, stem, rank = weights[file]
+        return rank > best[folder, stem] or (rank == _OTHER and folder in usable)
+
+    return [file for file in files if not is_duplicate(file)]
+
+
+def _as_weights(path: str) -> tuple[str, str, int] | None:
+    """The folder, a name that is the same in every format and shard, and the format's rank."""
+    file = PurePosixPath(re.sub(r"\.index(\.\w+)?\.json$", "", path))
+    if file.suffix not in _FORMATS:
+        return None
+    stem = re.sub(r"-[0-9]+-of-[0-9]+", "", _FRAMEWORK.sub("", file.stem))
+    is_meta_style = stem.startswith("consolidated") and file.suffix != ".safetensors"
+    return str(file.parent), "model" if is_meta_style else stem, _FORMATS[file.suffix]

@@ -1,0 +1,113 @@
+"""Downloading files into the cache: side by side, checked, and so that an interruption loses nothing."""
+
+import hashlib
+import os
+import re
+import shutil
+import threading
+import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit import locks
+from hpckit.errors import HpckitError, InputError
+from hpckit.files import disk_usage
+from hpckit.hub.cache import Entry, File, default_root
+from hpckit.hub.remote import Remote
+from hpckit.progress import Progress
+from hpckit.spec.units import describe_bytes
+
+_AT_ONCE = 4  # a login node is shared
+_SPARE_BYTES = 100 * 1024**2
+
+
+def download(files: list[File], commit: str, entry: Entry, remote: Remote, progress: Progress) -> None:
+    name = remote.repo.repo
+    for file in files:
+        if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.hash) or {"", ".."} & set(file.path.split("/")):
+            raise HpckitError(f"The hub's listing of {name} has a bad entry, {file.path!r}. Check the mirror.")
+    try:
+        entry.make_folder(entry.folder / "blobs")
+        entry.make_folder(entry.folder / "hpckit")
+        (turn := entry.folder / "hpckit" / "lock").touch()
+    except PermissionError:
+        raise InputError(
+            f"You cannot write to {entry.folder}. Its owner can allow it: chmod -R g+rwX {entry.root}"
+        ) from None
+    entry.share(turn)
+    with locks.exclusive(turn, lambda: progress.status(f"waiting for another download of {name}")):
+        needed = list({file.hash: file for file in files if not _has_blob(entry, file)}.values())
+        _check_space(needed, entry, name)
+        _download_all(needed, commit, entry, remote, progress)
+        for file in files:
+            entry.link(commit, file)
+
+
+def _has_blob(entry: Entry, file: File) -> bool:
+    return entry.blob(file).exists() and entry.blob(file).stat().st_size == file.size
+
+
+def _partial(entry: Entry, file: File) -> Path:
+    return entry.blob(file).with_suffix(".hpckit-partial")
+
+
+def _received(entry: Entry, file: File) -> int:
+    for path in (entry.blob(file), _partial(entry, file)):
+        with suppress(OSError):
+            if size := path.stat().st_size:
+                return size
+    return disk_usage(_partial(entry, file).with_suffix(".modelscope"))
+
+
+def _check_space(files: list[File], entry: Entry, name: str) -> None:
+    needed, free = sum(file.size - _received(entry, file) for file in files), shutil.disk_usage(entry.root).free
+    if needed and needed + _SPARE_BYTES > free:
+        raise InputError(
+            f"{name} needs {describe_bytes(needed)}, and {entry.root} has {describe_bytes(free)} free. "
+            "Fetch less with `include`, or make room with `hpckit gc`."
+        )
+
+
+def _download_all(files: list[File], commit: str, entry: Entry, remote: Remote, progress: Progress) -> None:
+    stop, total, started = threading.Event(), sum(file.size for file in files), time.monotonic()
+    at_first = sum(_received(entry, file) for file in files)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        pending = {pool.submit(_download_one, file, commit, entry, remote, stop): file for file in files}
+        try:
+            while pending:
+                for finished in wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION).done:
+                    finished.result()
+                    del pending[finished]
+                left = sum(f.size - (_received(entry, f) if task.running() else 0) for task, f in pending.items())
+                speed = describe_bytes(max(0, total - left - at_first) / (time.monotonic() - started))
+                done = f"{describe_bytes(total - left)} of {describe_bytes(total)}"
+                progress.status(f"fetching {remote.repo.repo}: {done}, {speed}/s")
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _download_one(file: File, commit: str, entry: Entry, remote: Remote, stop: threading.Event) -> None:
+    partial, at_home = _partial(entry, file), default_root() / entry.folder.name / "blobs" / file.hash
+    if os.path.isfile(at_home) and at_home != entry.blob(file):  # the user has it already
+        shutil.copyfile(at_home, partial)
+    partial.touch()
+    entry.share(partial)
+    if partial.stat().st_size < file.size:
+        remote.download(commit, file, partial, stop)
+    if stop.is_set():
+        return
+    if _hash(partial, file) != file.hash:
+        partial.unlink()
+        raise HpckitError(f"{file.path} of {remote.repo.repo} arrived damaged, and was dropped. Try again.")
+    entry.share(partial)
+    partial.replace(entry.blob(file))
+
+
+def _hash(path: Path, file: File) -> str:
+    digest = hashlib.sha256() if len(file.hash) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
+    with open(path, "rb") as content:
+        while block := content.read(1024**2):
+            digest.update(block)
+    return digest.hexdigest()

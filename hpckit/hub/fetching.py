@@ -1,0 +1,67 @@
+"""Getting one repository into the cache. With nothing to fetch, this imports no client and uses no network."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.hub.cache import Entry, File, cache_root
+from hpckit.hub.choosing import choose
+from hpckit.hub.remote import Remote, Unreachable, open_remote
+from hpckit.progress import Progress
+from hpckit.spec.config import Config
+from hpckit.spec.repos import Repo
+
+
+class Wanted(NamedTuple):
+    repo: Repo
+    commit: str
+    listing: list[File]  # all of the commit
+    files: list[File]
+    missing: list[File]
+    snapshot: Path
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class Fetcher:
+    def __init__(self, config: Config, secrets: Mapping[str, str], progress: Progress) -> None:
+        self.config, self.secrets, self.progress = config, secrets, progress
+        self.root = cache_root(config)
+
+    def look(self, repo: Repo, commit: str | None, may_be_old: bool = True) -> Wanted:
+        """What a fetch would do. With no commit, the branch's newest; failing that, if allowed, the cached one."""
+        entry = Entry(self.root, repo)
+        try:
+            commit = commit or self._remote(repo).newest_commit()
+            listing = entry.listing(commit) or self._remote(repo).files(commit)
+        except Unreachable:
+            commit = commit or (entry.ref(repo.branch) if may_be_old else None)
+            if not commit or not (listing := entry.listing(commit) or entry.files_on_disk(commit)):
+                raise
+            self.progress.warn(f"The Hub cannot be reached, so {repo.repo} is taken as the cache has it.")
+        files = choose(repo, listing)
+        missing = [] if entry.has_all(commit, files) else [file for file in files if not entry.has(commit, file)]
+        return Wanted(repo, commit, listing, files, missing, entry.snapshot(commit))
+
+    def fetch(self, wanted: Wanted, moves_branch: bool = False) -> None:
+        """Other programs go by the cache's own ref, so it is moved only if the user asks for the newest commit."""
+        entry = Entry(self.root, wanted.repo)
+        is_new = not entry.listing_file(wanted.commit).exists() and all(file.hash for file in wanted.listing)
+        if wanted.missing:
+            from hpckit.hub.downloading import download
+
+            download(wanted.missing, wanted.commit, entry, self._remote(wanted.repo), self.progress)
+        try:
+            if is_new:
+                entry.save_listing(wanted.commit, wanted.listing)
+            ref = entry.ref(wanted.repo.branch)
+            if wanted.commit not in (ref, wanted.repo.branch) and (moves_branch or not ref):
+                entry.set_ref(wanted.repo.branch, wanted.commit)
+        except PermissionError:  # a site's cache, which users only read
+            pass
+        entry.use(wanted.commit)
+
+    def _remote(self, repo: Repo) -> Remote:
+        return open_remote(repo, self.config, self.secrets)

@@ -1,0 +1,118 @@
+"""The Hugging Face Hub, and its mirrors."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from hpckit.errors import HpckitError, InputError
+from hpckit.hub.cache import File
+from hpckit.hub.remote import Unreachable
+from hpckit.processes import without_passwords
+from hpckit.spec.repos import Repo
+
+_TIMEOUT = 20  # seconds without a byte
+_PAUSES = (0, 1, 2, 4, 8)  # before each try that follows one without progress
+
+
+class HuggingFace:
+    def __init__(self, repo: Repo, mirror: str | None, token: str | None) -> None:
+        self.repo, self.token = repo, token
+        self.api = hub.HfApi(endpoint=(os.environ.get("HF_ENDPOINT") or mirror or "").rstrip("/") or None, token=token)
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+    def newest_commit(self) -> str:
+        with self._explained():
+            info = self.api.repo_info(
+                self.repo.repo, revision=self.repo.branch, repo_type=self.repo.kind, timeout=_TIMEOUT
+            )
+        return str(info.sha)
+
+    def files(self, commit: str) -> list[File]:
+        with self._explained():
+            tree = self.api.list_repo_tree(self.repo.repo, recursive=True, revision=commit, repo_type=self.repo.kind)
+            files = [entry for entry in tree if isinstance(entry, RepoFile)]
+            # A gated repository lists its files to anyone, but hides the hashes from those who may not read them.
+            if hidden := next((file for file in files if file.lfs and "*" in file.lfs.sha256), None):
+                hub.get_hf_file_metadata(self._url(commit, hidden.path), token=self.token)
+        return [File(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in files]
+
+    def download(self, commit: str, file: File, partial: Path, stop: threading.Event) -> None:
+        """The client's own download starts from nothing after an interruption, so this asks for the rest itself."""
+        pauses = list(_PAUSES)
+        while (had := partial.stat().st_size) < file.size and not stop.wait(pauses.pop(0)):
+            try:
+                with self._explained():
+                    self._append(self._url(commit, file.path), had, partial, stop)
+            except Unreachable:
+                if not pauses and partial.stat().st_size == had:
+                    raise
+            if partial.stat().st_size > had:
+                pauses = list(_PAUSES)
+            elif not pauses:
+                return
+
+    def _append(self, url: str, had: int, partial: Path, stop: threading.Event) -> None:
+        headers = build_hf_headers(token=self.token) | ({"Range": f"bytes={had}-"} if had else {})
+        headers["Accept-Encoding"] = "identity"
+        with hub.get_session().stream(
+            "GET", url, headers=headers, timeout=_TIMEOUT * 3, follow_redirects=True
+        ) as reply:
+            hub.hf_raise_for_status(reply)
+            with open(partial, "ab" if reply.status_code == 206 else "wb", buffering=0) as out:
+                for block in reply.iter_bytes():
+                    out.write(block)
+                    if stop.is_set():
+                        return
+
+    def _url(self, commit: str, path: str) -> str:
+        return hub.hf_hub_url(
+            self.repo.repo, path, repo_type=self.repo.kind, revision=commit, endpoint=self.api.endpoint
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """No message quotes the client's, which can hold a signed address."""
+        name, kind, site = self.repo.repo, self.repo.kind, without_passwords(self.api.endpoint)
+        log_in = "run `hf auth login`, or set HF_TOKEN"
+        try:
+            yield
+        except errors.GatedRepoError:
+            page = f"{site}/{'datasets/' if kind == 'dataset' else ''}{name}"
+            if self.token or hub.get_token():
+                raise InputError(f"{name} is gated, and your token has no access. Accept its terms at {page}") from None
+            raise InputError(f"{name} is gated. Accept its terms at {page}, then {log_in}.") from None
+        except errors.RevisionNotFoundError:
+            fix = "Check `revision`, or if the pinned commit is gone, run `hpckit hf fetch --update`."
+            raise InputError(f"{name} has no such revision ({self.repo.branch}). {fix}") from None
+        except errors.RepositoryNotFoundError:
+            other = "data set" if kind == "model" else "model"
+            raise InputError(
+                f"{site} has no {kind} {name}. Check its spelling, and that it is no {other}. "
+                f"If it is private, {log_in}."
+            ) from None
+        except errors.OfflineModeIsEnabled:
+            raise Unreachable(f"{name} is not in the cache, and HF_HUB_OFFLINE is set here. Unset it.") from None
+        except errors.HfHubHTTPError as error:
+            code = error.response.status_code
+            if code >= 500 or code in (408, 429):
+                raise Unreachable(f"{site} cannot serve {name} now (HTTP {code}). Try again later.") from None
+            raise InputError(
+                f"{site} refuses {kind} {name} (HTTP {code}). Check its spelling, and your token."
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise HpckitError(f"{site} does not answer like the Hub. Check HF_ENDPOINT and any proxy.") from None
+        except Exception as error:
+            if not type(error).__module__.startswith(("httpx", "httpcore")):  # its package differs between releases
+                raise
+            raise Unreachable(
+                f"{site} cannot be reached for {name} ({type(error).__name__}). "
+                "Set HTTPS_PROXY, or HF_ENDPOINT to a mirror, or fetch it from a machine with internet."
+            ) from None

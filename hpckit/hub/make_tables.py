@@ -1,0 +1,39 @@
+"""Turns a data set's files into the tables that `load_dataset(NAME)` looks for when it is offline.
+
+It runs in the job's own Python, with no hpckit: python make_tables.py SNAPSHOT OUT NAME COMMIT [CONFIG...]
+"""
+
+import os
+import sys
+
+NO_LIBRARY = 3  # exit code
+
+
+def main(snapshot: str, out: str, name: str, commit: str, *configs: str) -> None:
+    try:
+        from datasets import get_dataset_config_names, load_dataset_builder
+        from datasets.naming import camelcase_to_snakecase
+    except ImportError:
+        sys.exit(NO_LIBRARY)
+
+    # The library names its files after the folder that it reads.
+    *owner, last = name.split("/")
+    source = os.path.join(out, "source", last)
+    os.makedirs(os.path.dirname(source))
+    os.symlink(snapshot, source)
+    scratch = os.path.join(out, "scratch")
+    if configs:
+        builders = [load_dataset_builder(source, config, cache_dir=scratch) for config in configs]
+    else:
+        try:  # With more than one, `load_dataset(NAME)` would not know which is the default.
+            builders = [load_dataset_builder(source, cache_dir=scratch)]
+        except ValueError:
+            builders = [load_dataset_builder(source, c, cache_dir=scratch) for c in get_dataset_config_names(source)]
+    tables = os.path.join(out, "tables", "___".join([*owner, camelcase_to_snakecase(last)]))
+    for builder in builders:
+        builder.download_and_prepare(os.path.join(tables, builder.config.name, str(builder.config.version), commit))
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder's modules are not for the job's Python
+    main(*sys.argv[1:])

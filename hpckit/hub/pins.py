@@ -1,0 +1,51 @@
+"""hpckit.lock: the commit that each branch stood at when the project first used it."""
+
+import json
+import re
+from pathlib import Path
+
+from hpckit import locks
+from hpckit.errors import InputError
+from hpckit.files import for_display, short_hash, write_atomically
+from hpckit.spec.repos import Repo
+from hpckit.spec.text import read_text
+
+FILE_NAME = "hpckit.lock"
+FORMAT = 1
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class Pins:
+    def __init__(self, project: Path, storage: Path) -> None:
+        self.file, self._turn = project / FILE_NAME, storage / "cache" / "locks" / short_hash(str(project))
+
+    def get(self, repo: Repo) -> str | None:
+        return repo.branch if COMMIT.fullmatch(repo.branch) else self._read().get(_key(repo))
+
+    def set(self, repo: Repo, commit: str) -> bool:
+        """Whether the file changed."""
+        if self.get(repo) == commit:
+            return False
+        with locks.exclusive(self._turn, lambda: None):
+            content = {"format": FORMAT, "pins": self._read() | {_key(repo): commit}}
+            write_atomically(self.file, json.dumps(content, indent=2, sort_keys=True) + "\n")
+        return True
+
+    def _read(self) -> dict[str, str]:
+        if not self.file.exists():
+            return {}
+        try:
+            content = json.loads(read_text(self.file))
+            if content["format"] > FORMAT:
+                raise InputError(f"{for_display(self.file)} was written by a later hpckit. Upgrade to use it.")
+            if all(COMMIT.fullmatch(commit) for commit in content["pins"].values()):
+                return dict(content["pins"])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            pass
+        raise InputError(
+            f"{for_display(self.file)} is damaged, perhaps by a merge. Mend it, or remove it to pin today's commits."
+        )
+
+
+def _key(repo: Repo) -> str:
+    return f"{repo.source}:{repo.kind}s/{repo.repo}@{repo.branch}"

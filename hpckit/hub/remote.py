@@ -1,0 +1,36 @@
+"""What hpckit asks of a hub."""
+
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from hpckit.errors import HpckitError
+from hpckit.hub.cache import File
+from hpckit.spec.config import Config
+from hpckit.spec.repos import MODELSCOPE, Repo
+
+
+class Unreachable(HpckitError):
+    """The hub gave no answer about the repository."""
+
+
+class Remote(Protocol):
+    repo: Repo
+
+    def newest_commit(self) -> str: ...
+
+    def files(self, commit: str) -> list[File]: ...
+
+    def download(self, commit: str, file: File, partial: Path, stop: threading.Event) -> None:
+        """Complete `partial`, going on from what it has."""
+
+
+def open_remote(repo: Repo, config: Config, secrets: Mapping[str, str]) -> Remote:
+    if repo.source == MODELSCOPE:
+        from hpckit.hub.modelscope import ModelScope
+
+        return ModelScope(repo, secrets.get("MODELSCOPE_API_TOKEN"))
+    from hpckit.hub.huggingface import HuggingFace
+
+    return HuggingFace(repo, config.mirrors.get("hub"), secrets.get("HF_TOKEN"))

@@ -1,0 +1,70 @@
+"""How a committed script finds what `hpckit prepare` has staged: through a file in the clone that git ignores."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.files import short_hash
+from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.project import Source
+
+FOLDER = ".hpckit"
+_CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl")
+
+
+class Staged(NamedTuple):
+    """What a script needs to know of it."""
+
+    prefix: Path | None  # of the built env
+    variables: Mapping[str, str]
+
+
+class Prepared(NamedTuple):
+    file: str  # relative to the experiment's folder
+    command: str  # that makes it
+    is_optional: bool  # `conda` names an env that hpckit ships, and the user may have one of that name
+
+
+def needs_staging(experiment: Experiment) -> bool:
+    return _is_certain(experiment) or experiment.conda in SHIPPED
+
+
+def _is_certain(experiment: Experiment) -> bool:
+    from_a_file = is_conda_file(experiment.conda) or is_venv_file(experiment.venv)
+    return bool(from_a_file or experiment.models or experiment.datasets or experiment.prepare)
+
+
+def prepared_for(experiment: Experiment, source: Source) -> Prepared | None:
+    if not needs_staging(experiment):
+        return None
+    named = re.findall(r"\$\{(\w+)", json.dumps([*experiment.models, *experiment.datasets]))
+    used = {name: experiment.vars[name] for name in named if name in experiment.vars}
+    used |= {name: value for name, value in variables_of_prepare(experiment, source).items() if name in experiment.vars}
+    # Any other setting may change with no need to prepare again.
+    asked = [experiment.conda, experiment.venv, experiment.repos, experiment.prepare, used, bool(experiment.gpu_count)]
+    flags = [w for name in used if experiment.where(f"vars.{name}") == "-s" for w in ("-s", f"{name}={used[name]}")]
+    flags += ["--gpu", str(experiment.gpu_count)] if experiment.where("gpus") == "--gpu" else []
+    file = str(Path(source.subfolder, source.file.name if source.file else ""))
+    name = short_hash(json.dumps(asked, sort_keys=True))
+    return Prepared(f"{FOLDER}/{name}.sh", shlex.join(["hpckit", "prepare", file, *flags]), not _is_certain(experiment))
+
+
+def scripts_of_prepare(experiment: Experiment, source: Source) -> Sequence[Path]:
+    """The programs that `prepare` names, by path or as a module."""
+    words = dict.fromkeys(re.findall(r"[^\s;&|<>()=\"']+", experiment.prepare or ""))
+    names = [word for word in words if word.endswith(_CODE_SUFFIXES) or word == "Makefile"]
+    names += [f"{module.replace('.', '/')}.py" for module in re.findall(r"-m +([\w.]+)", experiment.prepare or "")]
+    names += ["Makefile"] if "make" in words else []
+    return [path for name in names if len(name) < 200 and (path := source.folder / name).is_file()]
+
+
+def variables_of_prepare(experiment: Experiment, source: Source) -> dict[str, str]:
+    """The vars and `env` entries that it or its programs name. A new learning rate downloads nothing."""
+    texts = [experiment.prepare or "", *(p.read_text(errors="replace") for p in scripts_of_prepare(experiment, source))]
+    words = set(re.findall(r"\w+", " ".join(texts)))
+    words |= {word for name in words & experiment.env.keys() for word in re.findall(r"\w+", experiment.env[name])}
+    return {name: value for name, value in {**experiment.vars, **experiment.env}.items() if name in words}

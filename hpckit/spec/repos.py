@@ -1,0 +1,80 @@
+"""The entries of `models` and `datasets`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hpckit.spec import values
+from hpckit.spec.problems import BadValue, did_you_mean, shown
+from hpckit.spec.yamltree import Node
+
+HUGGINGFACE, MODELSCOPE = "huggingface", "modelscope"
+_SOURCES = {"huggingface": HUGGINGFACE, "hf": HUGGINGFACE, "modelscope": MODELSCOPE}
+_NAME = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_VAR = re.compile(r"\$\{(\w+)\}")
+
+
+class Repo(NamedTuple):
+    kind: str  # `model` or `dataset`
+    repo: str
+    revision: str | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    source: str = HUGGINGFACE
+    config: tuple[str, ...] = ()  # a data set's
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Repo":
+        known = {key: stored[key] for key in cls._fields if key in stored}
+        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})  # type: ignore[arg-type]
+
+    @property
+    def branch(self) -> str:
+        return self.revision or ("master" if self.source == MODELSCOPE else "main")
+
+    def with_vars(self, variables: Mapping[str, str]) -> "Repo":
+        """With `${var}` filled in, which lets -s choose the model. Raises BadValue if the result is no repository."""
+
+        def filled(text: str) -> str:
+            if unknown := [name for name in _VAR.findall(text) if name not in variables]:
+                raise BadValue(f"there is no var called {unknown[0]}. Declare it under `vars`.")
+            return _VAR.sub(lambda match: variables[match[1]], text)
+
+        name = re.sub(r"^(https://(www\.)?(huggingface|hf)\.co|hf:/)/(datasets/)?|/$", "", filled(self.repo))
+        name, _, after_at = name.partition("@")
+        revision = filled(self.revision or after_at) or None
+        if not _NAME.fullmatch(name):
+            raise BadValue(f"{shown(name)} is not the name of a {self.kind} on the Hub. Write it like owner/name.")
+        if revision and not re.fullmatch(r"(?!.*\.\.)\w[\w./+-]*", revision):
+            raise BadValue(f"{shown(revision)} is not a branch, a tag or a commit. Check `revision`.")
+        return self._replace(repo=name, revision=revision, config=tuple(map(filled, self.config)))
+
+
+def read_repos(kind: str, node: Node) -> tuple[Repo, ...]:
+    entries = [node] if isinstance(node.value, dict) else values.items(node)
+    return tuple(repo for entry in entries for repo in _read(kind, entry))
+
+
+def source_name(text: str) -> str:
+    if (source := _SOURCES.get(text.lower().replace(" ", ""))) is None:
+        raise BadValue(f"{shown(text)} is not a source. Write huggingface or modelscope.")
+    return source
+
+
+def _read(kind: str, entry: Node) -> list[Repo]:
+    if not isinstance(entry.value, dict):
+        return [Repo(kind, name) for name in values.words(entry)]
+    keys = [key for key in Repo._fields[1:] if key != "config" or kind == "dataset"]
+    for key in entry.value.keys() - keys:
+        guess = "repo" if key in ("name", "id", "repo_id", "path") else did_you_mean(key, keys)
+        fix = f"Did you mean `{guess}`?" if guess else f"An entry has: {', '.join(keys)}."
+        raise BadValue(f"unknown key {shown(key)} in an entry. {fix}")
+    given = {key: node for key, node in entry.value.items() if not node.is_null}
+    if "repo" not in given:
+        raise BadValue("an entry needs `repo`, as in {repo: owner/name, revision: v1}.")
+    lists = {key: values.words(given[key]) if key in given else () for key in ("include", "exclude", "config")}
+    revision = values.word(given["revision"]) if "revision" in given else None
+    source = source_name(values.line(given["source"])) if "source" in given else HUGGINGFACE
+    return [
+        Repo(kind, values.word(given["repo"]), revision, lists["include"], lists["exclude"], source, lists["config"])
+    ]
