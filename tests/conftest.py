@@ -1,7 +1,9 @@
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 
 from support.minicluster import MiniCluster  # noqa: E402
+from support.server import Server  # noqa: E402
 from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
 
 # A shell starts a background command with Ctrl-C ignored, and the commands under test would inherit that.
@@ -83,3 +86,26 @@ def mini(request, shared_folder):
         yield site
     finally:
         cluster.close()
+
+
+@pytest.fixture(scope="session")
+def conda_tools():
+    """Real conda, mamba and micromamba, kept beside the tests' venv."""
+    need(micromamba := shutil.which("micromamba"), "micromamba on PATH")
+    prefix = Path(sys.prefix, "conda")
+    with open(Path(sys.prefix, "conda.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "has-all-three").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            create = [micromamba, "create", "-qy", "--always-copy", "-p", prefix, "-c", "conda-forge", "conda", "mamba"]
+            subprocess.run(create, check=True, capture_output=True)
+            shutil.copy(micromamba, prefix / "micromamba")
+            (prefix / "has-all-three").touch()
+    return {"conda": prefix / "bin/conda", "mamba": prefix / "bin/mamba", "micromamba": prefix / "micromamba"}
+
+
+@pytest.fixture
+def server():
+    server = Server()
+    yield server
+    server.close()

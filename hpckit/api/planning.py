@@ -1,6 +1,7 @@
 """Checking everything that a submit needs, before anything is queued."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -148,6 +149,10 @@ class Planner:
         experiment, problems, secrets = draft.experiment, self.problems, {}
         if not draft.existing:
             check_text(experiment, problems, self.progress.warn)
+            if os.environ.get("PYTHONPATH") and not experiment.keeps_pythonpath and "SLURM_JOB_ID" not in os.environ:
+                self.progress.warn(
+                    "Your PYTHONPATH does not reach the job. To pass it: `env: {PYTHONPATH: $PYTHONPATH}`."
+                )
             with problems.at():
                 secrets = find_secrets(experiment, draft.source, problems)
         name = LOCAL

@@ -42,7 +42,7 @@ def cache_root(config: Config) -> Path:
         if value := os.environ.get(name):
             folder = Path(os.path.expandvars(value), below).expanduser().absolute()
             # Inside a job, the variable names that job's view.
-            return Path(os.readlink(folder / "hpckit-cache")) if (folder / "hpckit-cache").is_symlink() else folder
+            return link.readlink() if (link := folder.parent / "hpckit-cache").is_symlink() else folder
     linked = default_root().resolve()
     return linked if linked.is_dir() and not linked.is_relative_to(Path.home().resolve()) else config.storage / "hub"
 

@@ -92,15 +92,18 @@ def _download_one(file: File, commit: str, entry: Entry, remote: Remote, stop: t
     partial, at_home = _partial(entry, file), default_root() / entry.folder.name / "blobs" / file.hash
     if os.path.isfile(at_home) and at_home != entry.blob(file):  # the user has it already
         shutil.copyfile(at_home, partial)
-    partial.touch()
-    entry.share(partial)
-    if partial.stat().st_size < file.size:
-        remote.download(commit, file, partial, stop)
-    if stop.is_set():
-        return
-    if _hash(partial, file) != file.hash:
+    for is_last_try in (False, True):  # what was there before may be the damaged part
+        partial.touch()
+        entry.share(partial)
+        if partial.stat().st_size < file.size:
+            remote.download(commit, file, partial, stop)
+        if stop.is_set():
+            return
+        if _hash(partial, file) == file.hash:
+            break
         partial.unlink()
-        raise HpckitError(f"{file.path} of {remote.repo.repo} arrived damaged, and was dropped. Try again.")
+        if is_last_try:
+            raise HpckitError(f"{file.path} of {remote.repo.repo} arrived damaged twice. Check any mirror or proxy.")
     entry.share(partial)
     partial.replace(entry.blob(file))
 

@@ -16,12 +16,9 @@ def main(snapshot: str, out: str, name: str, commit: str, *configs: str) -> None
     except ImportError:
         sys.exit(NO_LIBRARY)
 
-    # The library names its files after the folder that it reads.
     *owner, last = name.split("/")
-    source = os.path.join(out, "source", last)
-    os.makedirs(os.path.dirname(source))
-    os.symlink(snapshot, source)
-    scratch = os.path.join(out, "scratch")
+    source, scratch = os.path.join(out, "source", last), os.path.join(out, "scratch")  # tables are named after `source`
+    link_files(snapshot, source, *configs)
     if configs:
         builders = [load_dataset_builder(source, config, cache_dir=scratch) for config in configs]
     else:
@@ -34,6 +31,25 @@ def main(snapshot: str, out: str, name: str, commit: str, *configs: str) -> None
         builder.download_and_prepare(os.path.join(tables, builder.config.name, str(builder.config.version), commit))
 
 
+def link_files(snapshot: str, source: str, *configs: str) -> None:
+    """The card lists only the wanted configurations, as the library reads the first one's files whichever it loads."""
+    import shutil
+
+    from huggingface_hub import DatasetCard
+
+    shutil.copytree(snapshot, source, copy_function=os.symlink)
+    readme = os.path.join(source, "README.md")
+    if configs and os.path.exists(readme):
+        card = DatasetCard.load(readme)
+        if wanted := [entry for entry in card.data.get("configs") or () if entry["config_name"] in configs]:
+            card.data["configs"] = wanted
+            os.unlink(readme)
+            card.save(readme)
+
+
 if __name__ == "__main__":
     del sys.path[0]  # this folder's modules are not for the job's Python
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except Exception as error:
+        sys.exit(f"{type(error).__name__}: {error}")

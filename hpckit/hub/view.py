@@ -24,12 +24,12 @@ def view_folder(
 def make_view(view: Path, cache: Path, wanted: Sequence[Wanted], tables: Mapping[str, Path]) -> None:
     """`tables` are the folders of prepared data sets, by the name that `datasets` looks for."""
     hub = view / "hub"
-    if not (hub / "hpckit-cache").is_symlink():
+    if not (view / "hpckit-cache").is_symlink():
         for want in wanted:
             _add(view, want)
         for name, folder in tables.items():
             _link(view / "datasets" / name, folder)
-        _link(hub / "hpckit-cache", cache)
+        _link(view / "hpckit-cache", cache)
     # What else the cache has stays in sight, unpinned.
     for name in set(os.listdir(cache)) - set(os.listdir(hub)):
         if "--" in name:

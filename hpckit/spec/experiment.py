@@ -66,6 +66,11 @@ class Experiment:
         return list(dict.fromkeys(repo.with_vars(self.vars) for repo in (*self.models, *self.datasets)))
 
     @property
+    def keeps_pythonpath(self) -> bool:
+        """The shell's is dropped for a job that names its environment, unless `env` builds on it."""
+        return not (self.conda or self.venv) or "PYTHONPATH" in self.env.get("PYTHONPATH", "")
+
+    @property
     def ranks_per_node(self) -> int:
         return (self.gpu_count or self.procs or 1) if self.launcher else 1
 

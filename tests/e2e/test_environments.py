@@ -1,12 +1,8 @@
 """Modules, venvs and conda envs, under `submit` and in a rendered script."""
 
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support.site import need
 
 
 def both_ways(site, **options):
@@ -31,23 +27,6 @@ def test_a_venv(slurm):
     slurm.write({"exp.yaml": "venv: my $venv\nrun: python -c 'import sys; print(sys.prefix)'"})
     slurm.call(sys.executable, "-m", "venv", "--without-pip", "my $venv")
     assert both_ways(slurm) == [f"{slurm.project}/my $venv\n"] * 2
-
-
-@pytest.fixture(scope="session")
-def conda_tools():
-    """Real conda and micromamba, kept beside the tests' venv."""
-    need(micromamba := shutil.which("micromamba"), "micromamba on PATH")
-    import fcntl
-
-    prefix = Path(sys.prefix, "conda")
-    with open(Path(sys.prefix, "conda.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "complete").exists():
-            create = [micromamba, "create", "-qy", "--always-copy", "-p", prefix, "-c", "conda-forge", "conda"]
-            subprocess.run(create, check=True, capture_output=True)
-            shutil.copy(micromamba, prefix / "micromamba")
-            (prefix / "complete").touch()
-    return {"conda": prefix / "bin/conda", "micromamba": prefix / "micromamba"}
 
 
 @pytest.mark.parametrize("tool", ["conda", "micromamba"])

@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import sys
@@ -39,7 +40,7 @@ class Site:
         self.home, self.project, self.bin = root / "home", root / "project", root / "bin"
         for folder in (self.home, self.project, self.bin):
             folder.mkdir()
-        self.storage = root / "storage"
+        self.storage, self.groups = root / "storage", []
         self.env = {
             "HOME": str(self.home),
             "USER": user or pwd.getpwuid(os.getuid()).pw_name,
@@ -51,6 +52,11 @@ class Site:
             "EMAIL": "a@example.org",
         } | ({"SLURM_CONF": str(slurm_conf)} if slurm_conf else {})
         self.own(root)
+
+    def go_online(self):
+        """Take this machine's settings for reaching package indexes and the Hub."""
+        needed = re.compile(r"HF_HUB_\w+(TIMEOUT|XET)|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|PIP_CERT|\w+_proxy", re.I)
+        self.env |= {name: value for name, value in os.environ.items() if needed.fullmatch(name)}
 
     def own(self, folder):
         if self.user:
@@ -65,7 +71,7 @@ class Site:
         self.own(folder)
 
     def start(self, *argv, env=None, cwd=None, **options):
-        identity = {"user": self.user, "group": self.user, "extra_groups": []} if self.user else {}
+        identity = {"user": self.user, "group": self.user, "extra_groups": self.groups} if self.user else {}
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         return subprocess.Popen(
             [str(word) for word in argv],
@@ -90,7 +96,8 @@ class Site:
         return self.call("hpckit", *args, **options)
 
     def json(self, command, *args, **options):
-        return json.loads(self.hpckit(command, "--json", *args, **options).stdout)
+        words = int(command in ("env", "hf"))
+        return json.loads(self.hpckit(command, *args[:words], "--json", *args[words:], **options).stdout)
 
     def submit(self, *args, **options):
         (run,) = self.json("submit", *args, **options)

@@ -1,0 +1,52 @@
+"""`gc` removes what is old, and nothing that is needed."""
+
+from pathlib import Path
+
+SETTINGS = "venv: requirements.txt\nmodels: ['lab/${model}']\nvars: {model: a}\n"
+SETTINGS += "run: echo out >result; cat $HF_HUB_CACHE/*$model/snapshots/*/config.json"
+
+
+def set_up(site, server):
+    for name in "ab":
+        server.push(f"models/lab/{name}", {"config.json": name})
+    site.env["HF_ENDPOINT"] = server.url
+    site.write({"exp.yaml": SETTINGS, "requirements.txt": ""})
+
+
+def removed(site, *flags):
+    return sorted(item["kind"] for item in site.json("gc", *flags) if item["removed"] and item["kind"] != "cache")
+
+
+def test_it_spares_outputs_and_what_a_waiting_job_needs(site, server):
+    set_up(site, server)
+    ended = site.finish()
+    site.write({"requirements.txt": "pip"})
+    held = site.submit("--hold", "-s", "model=b")
+    assert removed(site, "-y") == removed(site, "--older-than", "0") == []
+    assert "To remove it, add -y" in site.hpckit("gc", "--older-than", "0").stdout
+    assert removed(site, "-y", "--older-than", "0") == ["code", "env", "model", "view"]
+    assert [entry["repo"] for entry in site.json("hf", "list")] == ["lab/b"]
+    assert Path(ended["workdir"], "result").read_text() == "out\n"
+    assert site.release(held)["text"] == "b"
+    assert "was changed or removed" in site.refused("rerun", ended["id"])
+
+
+def test_it_spares_what_a_clone_was_prepared_with(local, server):
+    set_up(local, server)
+    local.hpckit("prepare")
+    assert removed(local, "-y", "--older-than", "0") == []
+    local.sh("hpckit render -o job.sh; bash job.sh; rm -r .hpckit")
+    assert removed(local, "-y", "--older-than", "0") == ["env", "model", "view"]
+    assert local.finish()["text"] == "a"
+
+
+def test_a_commit_goes_without_the_files_that_another_shares(local, server):
+    local.env["HF_ENDPOINT"] = server.url
+    local.write({"exp.yaml": "models: [lab/a]\nrun: cat $HF_HUB_CACHE/*/snapshots/*/*"})
+    for version in "12":
+        server.push("models/lab/a", {"same": "same", "version": version})
+        local.hpckit("hf", "fetch", "--update")
+    held = local.submit("--hold")
+    assert removed(local, "-y", "--older-than", "0") == ["model"]
+    assert len(list(local.storage.glob("hub/*/blobs/*"))) == 2
+    assert local.release(held)["text"] == "same2"

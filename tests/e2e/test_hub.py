@@ -1,0 +1,204 @@
+"""Models and data sets, with the real client libraries against a server on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.server import TOKEN
+from support.site import PATIENCE, until
+
+WEIGHTS = bytes(range(256)) * 4000
+READS = "python -c \"import huggingface_hub as h; print(open(h.snapshot_download('lab/m') + '/config.json').read())\""
+ROWS = "".join(json.dumps({"text": f"row {n}"}) + "\n" for n in range(3))
+TWO_CONFIGS = """---
+configs:
+- {config_name: en, data_files: [{split: train, path: en/*}]}
+- {config_name: de, data_files: [{split: train, path: de/*}]}
+---
+"""
+
+
+def push_model(server, version="v1", **options):
+    files = {"config.json": version, "model.safetensors": WEIGHTS, "pytorch_model.bin": WEIGHTS[::-1]}
+    return server.push("models/lab/m", files, **options)
+
+
+def on_hub(site, server, settings=f"models: [lab/m]\nrun: {READS}"):
+    site.env |= {"HF_ENDPOINT": server.url, "MODELSCOPE_ENDPOINT": server.url}
+    site.write({"exp.yaml": settings})
+    return site
+
+
+def test_the_pin_holds_after_the_branch_has_moved(slurm, colleague, server):
+    first = push_model(server)
+    held = on_hub(slurm, server).submit("--hold")
+    assert sorted(server.downloads()) == ["config.json", "model.safetensors"]
+    second = push_model(server, "v2")
+    server.requests.clear()
+    assert slurm.finish()["text"] == "v1\n"
+    assert server.requests == []
+
+    colleague.env |= {"PATH": slurm.env["PATH"], "HPCKIT_STORAGE": str(colleague.storage)}
+    colleague.write({"hpckit.lock": (slurm.project / "hpckit.lock").read_text()})
+    assert on_hub(colleague, server).finish()["text"] == "v1\n"
+
+    slurm.hpckit("hf", "fetch", "--update")
+    assert slurm.finish()["text"] == "v2\n"
+    assert slurm.release(held)["text"] == slurm.completed(*slurm.json("rerun", held["id"]))["text"] == "v1\n"
+    assert slurm.show(held)["hub"][0]["commit"] == first
+    assert {entry["commit"] for entry in slurm.json("hf", "list")} == {first, second}
+
+
+def test_a_revision_and_a_var_choose_the_model(local, server):
+    push_model(server)
+    push_model(server, "tagged", branch="v2")
+    on_hub(local, server, f"models: {{repo: 'lab/${{name}}', revision: v2}}\nvars: {{name: other}}\nrun: {READS}")
+    assert local.finish("-s", "name=m")["text"] == "tagged\n"
+
+
+def test_a_dry_run_and_patterns(local, server):
+    push_model(server)
+    on_hub(local, server)
+    assert "skip   1000 KB  pytorch_model.bin" in local.hpckit("hf", "fetch", "lab/m", "--dry-run").stdout
+    assert "to be fetched" in local.hpckit("submit", "--dry-run").stderr
+    assert not local.storage.exists()
+    assert os.listdir(local.project) == ["exp.yaml"]
+    local.hpckit("hf", "fetch", "lab/m", "--exclude", "*.safetensors", "--exclude", "*.json", "--local-dir", "out")
+    assert os.listdir(local.project / "out") == ["pytorch_model.bin"]
+    assert not (local.project / "out/pytorch_model.bin").is_symlink()
+    assert "Repeat --include" in local.refused("hf", "fetch", "lab/m", "--exclude", "*.bin", "*.pth")
+    assert "No file of lab/m matches `*.onnx`" in local.refused("hf", "fetch", "lab/m", "--include", "*.onnx")
+
+
+def test_a_killed_fetch_goes_on_where_it_stopped(local, server):
+    push_model(server)
+    server.stall = "model.safetensors"
+    fetch = on_hub(local, server).start("hpckit", "hf", "fetch")
+    assert server.stalled.wait(PATIENCE)
+    until(lambda: any(path.stat().st_size == len(WEIGHTS) // 2 for path in local.storage.rglob("*-partial")))
+    fetch.send_signal(signal.SIGKILL)
+    fetch.wait()
+    server.go_on.set()
+    (fetched,) = local.json("hf", "fetch")
+    assert Path(fetched["path"], "model.safetensors").read_bytes() == WEIGHTS
+    assert [asked for path, asked in server.requests if path.endswith("safetensors")] == [None, "bytes=512000-"]
+
+
+def test_each_failure_has_its_own_message(local, server):
+    push_model(server)
+    on_hub(local, server)
+    server.push("models/lab/huge", {"model.safetensors": 10**15})
+    assert "has no model lab/typo. Check its spelling" in local.refused("hf", "fetch", "lab/typo")
+    assert "has no such revision" in local.refused("hf", "fetch", "lab/m", "--revision", "v9")
+    assert "lab/huge needs 909.5 TB" in local.refused("hf", "fetch", "lab/huge")
+    server.spoils = True
+    assert "arrived damaged" in local.hpckit("submit", code=1).stderr
+    server.spoils = False
+    server.gated.add("models/lab/m")
+    assert "is gated. Accept its terms" in local.refused("submit")
+    assert "your token has no access" in local.refused("submit", env={"HF_TOKEN": "hf_wrong"})
+    local.write({".env": f"HF_TOKEN={TOKEN}"})
+    assert local.finish()["text"] == "v1\n"
+    assert local.call("grep", "-rl", TOKEN, local.storage, code=1).stdout == ""
+    server.close()
+    assert "cannot be reached for lab/new" in local.hpckit("hf", "fetch", "lab/new", code=1).stderr
+    assert len(local.json("ps")) == 1
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", None])
+def test_a_cache_that_the_user_has_is_respected(local, server, variable):
+    push_model(server)
+    on_hub(local, server).env |= {variable: str(local.root / "mine")} if variable else {}
+    local.call("python", "-c", "import huggingface_hub as h; h.snapshot_download('lab/m')")
+    server.requests.clear()
+    if variable:
+        server.close()
+    assert local.finish()["text"] == "v1\n"
+    assert server.downloads() == []
+    assert (local.storage / "hub").exists() != bool(variable)
+
+
+def test_a_lab_shares_one_cache_and_no_token(slurm, colleague, server):
+    push_model(server)
+    server.gated.add("models/lab/m")
+    cache = slurm.root / "lab-cache"
+    subprocess.run(["install", "-d", "-m", "770", "-g", "users", cache], check=True)
+    colleague.env |= {"PATH": slurm.env["PATH"], "HPCKIT_STORAGE": str(colleague.storage)}
+    for site in (slurm, colleague):
+        site.groups = ["users"]
+        site.write({".config/hpckit/config.yaml": f"hub_cache: {cache}", ".cache/huggingface/token": TOKEN}, site.home)
+        on_hub(site, server)
+    slurm.sh("umask 077; hpckit hf fetch")
+    server.requests.clear()
+    assert colleague.finish("-p", "local")["text"] == "v1\n"
+    colleague.sh("umask 077; hpckit hf fetch lab/m --include '*.bin'")
+    assert server.downloads() == ["pytorch_model.bin"]
+    push_model(server, "v2")
+    colleague.sh("umask 077; hpckit hf fetch --update")
+    assert slurm.finish("-p", "local")["text"] == "v1\n"
+    assert subprocess.run(["grep", "-rl", TOKEN, cache]).returncode == 1
+    assert {item["kept_for"] for item in slurm.json("gc", "--older-than", "0", "-y") if item["kind"] == "model"} == {
+        "not hpckit's own cache"
+    }
+
+
+def test_load_dataset_finds_the_pinned_data_offline(slurm, server):
+    server.push("datasets/lab/MyData.v2", {"train.jsonl": ROWS})
+    server.push("datasets/lab/langs", {"README.md": TWO_CONFIGS, "en/a.jsonl": ROWS, "de/b.jsonl": ROWS * 2})
+    program = """
+        from datasets import load_dataset
+        print("rows", len(load_dataset("lab/MyData.v2")["train"]), len(load_dataset("lab/langs", "de", split="train")))
+    """
+    slurm.write({"t.py": program})
+    on_hub(slurm, server, "datasets: [lab/MyData.v2, {repo: lab/langs, config: de}]\nrun: python t.py")
+    held = slurm.submit("--hold")
+    assert "a.jsonl" not in server.downloads()
+    server.push("datasets/lab/MyData.v2", {"train.jsonl": ROWS * 3})
+    slurm.hpckit("hf", "fetch", "--update")
+    assert "rows 9 6" in slurm.finish()["text"]
+    assert "rows 3 6" in slurm.release(held)["text"]
+
+
+def test_modelscope(local, server):
+    push_model(server, branch="master")
+    program = """
+        from modelscope_hub.compat import snapshot_download
+        print(open(snapshot_download("lab/m", local_files_only=True) + "/config.json").read())
+    """
+    local.write({"t.py": program})
+    on_hub(local, server, f"models: [{{repo: lab/m, source: modelscope}}]\nrun: {READS}; python t.py 2>/dev/null")
+    assert local.finish()["text"] == "v1\nv1\n"
+    push_model(server, "v2", branch="master")
+    assert local.finish()["text"] == "v1\nv1\n"
+    (fresh,) = local.json("hf", "fetch", env={"HF_HUB_CACHE": str(local.root / "empty")})
+    assert Path(fresh["path"], "config.json").read_text() == "v1"
+    assert "ModelScope has no model lab/typo" in local.refused("hf", "fetch", "lab/typo", "--source", "modelscope")
+
+
+def test_a_committed_script_finds_its_model_after_prepare(local, server):
+    push_model(server)
+    on_hub(local, server).hpckit("render", "-o", "job.sh")
+    assert "hpckit prepare exp.yaml" in local.call("bash", "job.sh", code=1).stderr
+    local.hpckit("prepare")
+    assert local.sh("bash job.sh") == "v1\n"
+    push_model(server, "v2")
+    local.hpckit("hf", "fetch", "--update")
+    assert "hpckit prepare exp.yaml" in local.call("bash", "job.sh", code=1).stderr
+
+
+def test_init_offers_lines_that_leave_the_token_at_home(local):
+    lines = local.json("init")["shell_lines"]
+    assert f"export HF_HUB_CACHE={local.storage}/hub" in lines
+    assert not any("HF_HOME" in line for line in lines)
+    assert lines[0] in local.hpckit("init").stdout
+
+
+def test_a_submit_with_nothing_to_fetch_imports_no_client(local, server):
+    push_model(server)
+    on_hub(local, server).submit("--hold")
+    imported = local.hpckit("submit", "--hold", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "hpckit.hub.fetching" in imported
+    assert "huggingface_hub" not in imported

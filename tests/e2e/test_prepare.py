@@ -1,0 +1,53 @@
+"""The user's own `prepare` command."""
+
+import shutil
+
+GET = """
+    import os, pathlib
+    pathlib.Path("data").mkdir(exist_ok=True)
+    pathlib.Path("data/split").write_text(os.environ["split"])
+    print("downloading with", os.environ["KEY"])
+"""
+SETTINGS = "prepare: python3 get.py\nrun: cat data/split\ninputs: [data]\nvars: {split: a, lr: 1}\nsecrets: [KEY]"
+
+
+def test_it_runs_again_only_when_it_or_its_vars_change(local):
+    local.write({"get.py": GET, "exp.yaml": SETTINGS, ".env": "KEY=a-secret-value"})
+
+    def submit(*flags):
+        done = local.hpckit("submit", "--follow", *flags)
+        assert "a-secret-value" not in done.stderr
+        return done.stdout.splitlines()[-1], "downloading with $KEY" in done.stderr
+
+    local.hpckit("check")
+    assert not (local.project / "data").exists()
+    assert [submit(), submit(), submit("-s", "lr=2")] == [("a", True), ("a", False), ("a", False)]
+    assert [submit("-s", "split=b"), submit()] == [("b", True), ("a", True)]
+    local.write({"get.py": GET + "# edited"})
+    assert submit() == ("a", True)
+    shutil.rmtree(local.project / "data")
+    assert submit() == ("a", True)
+    assert "downloading" in local.hpckit("prepare", "--force").stderr
+
+
+def test_a_failure_queues_nothing_and_is_tried_again(local):
+    local.write({"exp.yaml": "prepare: echo no route; exit 4\nrun: echo ran"})
+    for _ in range(2):
+        said = local.hpckit("submit", code=1).stderr
+        assert "| no route\nexp.yaml:1: `prepare` exited with code 4" in said
+    assert local.json("ps") == []
+
+
+def test_it_does_not_run_for_a_job_that_is_refused(slurm):
+    slurm.write({"exp.yaml": "prepare: touch ran\nrun: echo ran\ntime: 9d"})
+    slurm.refused("submit")
+    assert not (slurm.project / "ran").exists()
+
+
+def test_a_committed_script_names_the_flags_that_prepare_needs(local):
+    local.write({"sub/get.py": GET, "sub/exp.yaml": SETTINGS, ".env": "KEY=1"})
+    local.commit()
+    local.hpckit("render", "sub/exp.yaml", "-o", "job.sh", "-s", "split=b c", "-s", "lr=2")
+    local.hpckit("prepare", "sub/exp.yaml")
+    local.sh(local.call("bash", "job.sh", code=1).stderr.partition("internet: ")[2])
+    assert local.sh("bash job.sh") == "b c"
