@@ -2,10 +2,10 @@
 channels: [conda-forge]
 dependencies:
   - python=3.12
-  - pytorch>=2.6
-  - torchvision
-  - numpy
   - pip:
+      # A matched pair from PyPI. Later releases there need a driver for CUDA 13.
+      - torch==2.10.*
+      - torchvision
       - accelerate
       - datasets
       - diffusers

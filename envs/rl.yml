@@ -1,7 +1,7 @@
 # Reinforcement learning on Atari and MuJoCo. Use it with `conda: rl`.
 channels: [conda-forge]
 dependencies:
-  - python=3.12
+  - python=3.13
   - pytorch>=2.6
   - numpy
   - pip:

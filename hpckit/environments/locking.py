@@ -74,7 +74,7 @@ def _reason(done: Finished) -> str:
     with suppress(ValueError):
         answer = json.JSONDecoder().raw_decode(dump.lstrip())[0]
         said = [answer["message"]] if "message" in answer else answer.get("solver_problems", [])
-        said = [entry["message"] for entry in answer.get("log_history", []) if entry.get("level") == "critical"] or said
+        said = [entry["message"] for entry in answer.get("log_history", []) if entry.get("level") == "error"] or said
     errors = re.search(r"(?s)    STDERR:\n(.*?)(\nTraceback|$)", dump or before)
     reason = "\n".join(said) or (errors[1] if errors else done.lines[-1] if done.lines else "")
-    return Finished(1, reason.splitlines()).tail(30)
+    return Finished(1, reason.splitlines()[:30]).tail(30)

@@ -86,7 +86,8 @@ def _stand_in(name: str, version: str, folder: Path) -> Path:
     stem = f"{re.sub('[-.]', '_', name)}-{version}"
     with zipfile.ZipFile(wheel := folder / f"{stem}-py3-none-any.whl", "w") as archive:
         archive.writestr(f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+        archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{stem}.dist-info/RECORD", "")
     return wheel
 
 

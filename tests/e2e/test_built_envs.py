@@ -25,7 +25,7 @@ def with_mirror(site, server, tool):
     server.add_conda_package("greet", "1", {"bin/greet": "#!/bin/sh\necho one"}, ["hooks"])
     config = f"mirrors: {{conda: '{server.mirror}', pip: '{server.mirror}/simple'}}"
     site.write({".config/hpckit/config.yaml": config}, site.home)
-    site.write({"environment.yml": ENVIRONMENT, "exp.yaml": "conda: environment.yml\nrun: greet; echo $HOOK $B"})
+    site.write({"environment.yml": ENVIRONMENT, "exp.yaml": 'conda: environment.yml\nrun: greet; echo "$HOOK $B"'})
     site.env["CONDA_EXE"] = str(tool)
     return site.project / "environment.conda-lock.yml"
 
@@ -211,15 +211,23 @@ def test_a_pip_mirror_with_a_password(local, server):
     assert local.call("grep", "-rl", "s3cret", local.storage, local.project, code=1).stdout == ""
 
 
-@pytest.mark.parametrize("name", ["env.yml", "llm", "imagegen", "rl"])
+@pytest.mark.parametrize("name", ["env.yml", "llm", "rl"])
 def test_real_cuda_locks_have_one_torch(local, name):
     local.go_online()
-    local.write({"env.yml": "dependencies: [python=3.11, pytorch=2.10.0, {pip: [smplx==0.1.28]}]"})
+    local.write({"env.yml": "dependencies: [python=3.13, pytorch=2.10.0, {pip: [smplx==0.1.28]}]"})
     packages = locked(Path(local.hpckit("env", "lock", name, "--gpu", "1").stdout.strip()))
     assert "cuda" in packages["pytorch"]["url"]
     from_pip = [name for name, entry in packages.items() if entry["manager"] == "pip"]
     assert from_pip
     assert not [name for name in from_pip if re.match(r"torch$|torchvision|triton|numpy$|nvidia-cu", name)]
+
+
+def test_imagegen_has_pypis_torch_for_cuda_12(local):
+    local.go_online()
+    packages = locked(Path(local.hpckit("env", "lock", "imagegen", "--gpu", "1").stdout.strip()))
+    assert {"torch", "torchvision", "nvidia-cublas-cu12"} <= packages.keys()
+    assert "pytorch" not in packages
+    assert "cp312-cp312-manylinux" in packages["torch"]["url"]
 
 
 def test_a_shipped_env_by_name_unless_the_user_has_one(local, conda_tools):

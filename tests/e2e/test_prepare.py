@@ -23,7 +23,7 @@ def test_it_runs_again_only_when_it_or_its_vars_change(local):
     assert not (local.project / "data").exists()
     assert [submit(), submit(), submit("-s", "lr=2")] == [("a", True), ("a", False), ("a", False)]
     assert [submit("-s", "split=b"), submit()] == [("b", True), ("a", True)]
-    local.write({"get.py": GET + "# edited"})
+    local.write({"get.py": GET + "    # edited"})
     assert submit() == ("a", True)
     shutil.rmtree(local.project / "data")
     assert submit() == ("a", True)
