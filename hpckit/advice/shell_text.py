@@ -24,6 +24,10 @@ def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
     _point_out_layout(experiment, warn)
     for key, text in (("prepare", experiment.prepare), ("setup", experiment.setup), ("run", experiment.run)):
         if isinstance(text, str):
+            if "\xa0" in text:
+                warn(
+                    f"`{key}` holds a no-break space, as text pasted from a page does. Bash does not split words at it."
+                )
             try:
                 done = subprocess.run(["bash", "-O", "extglob", "-n"], input=os.fsencode(text), capture_output=True)
             except FileNotFoundError:
