@@ -53,4 +53,4 @@ def run_tool(
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(?<=://)(?!git@)[^/\s]*@", "", text)
+    return re.sub(r"(https?://)[^/\s]*@", r"\1", text)

@@ -197,7 +197,7 @@ def _known(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
         else "activate the right env"
     )
     fetch = (
-        "list it under `models` or `datasets`, or download it in `prepare`"
+        "list it under `models` or `datasets`, with no `include` that leaves it out, or download it in `prepare`"
         if subject.run and not subject.run.batch
         else "download it here first, and set HF_HUB_OFFLINE=1 for Hugging Face"
     )

@@ -26,7 +26,7 @@ _SIGNATURES = (
         "offline",
         r"name resolution|Name or service not known|Network is unreachable|Could not resolve host"
         r"|unable to resolve host|couldn't connect to '?https?:"
-        r"|OfflineModeIsEnabled|ConnectTimeout|urlopen error timed out",
+        r"|OfflineModeIsEnabled|LocalEntryNotFoundError|ConnectTimeout|urlopen error timed out",
     ),
     ("library_not_found", r"(?<!\S)([^\s:]{1,200}): cannot open shared object file"),
     ("module_not_found", r"No module named '?([\w.]+)"),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hpckit.advice.wording import choices
 from hpckit.environments.finding import find_conda, has_named_env
+from hpckit.environments.shelf import MARKER
 from hpckit.files import for_display
 from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
@@ -105,5 +106,6 @@ def _ask_for_envs(tool: str) -> list[str] | None:
         done = subprocess.run(
             [tool, "env", "list", "--json"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
         )
-        return [os.path.basename(prefix) for prefix in json.loads(done.stdout)["envs"]]
+        named = (prefix for prefix in json.loads(done.stdout)["envs"] if not os.path.exists(f"{prefix}/{MARKER}"))
+        return [os.path.basename(prefix) for prefix in named]
     return None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,9 @@ from hpckit.spec.config import Config, load_config
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
+
+_LONGEST_JOB = 30 * 86400  # seconds, with its restarts
+_SLACK = 600  # seconds by which the clocks of two filesystems may differ
 
 
 def load_experiment(
@@ -65,16 +69,18 @@ def prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Progr
         )
         # Jobs under plain sbatch are no runs, so this is how `gc` learns what they need.
         store.clones.mkdir(exist_ok=True)
-        write_atomically(store.clones / short_hash(str(sourced)), json.dumps({"file": str(sourced), **provisions}))
+        entry = json.dumps({"file": str(sourced), **provisions})
+        write_atomically(store.clones / short_hash(entry), entry)
     return provisions
 
 
 def prepared_clones(store: Store) -> Iterator[tuple[Path, Provisions]]:
-    """Those that still exist."""
+    """Those that still exist. What a clone had before counts for a while too, as a job may be running with it."""
     for entry in sorted(store.clones.glob("[!.]*")):
         with suppress(OSError, ValueError):
             content = json.loads(entry.read_bytes())
-            if os.path.exists(content["file"]):
+            prepared = os.stat(content["file"]).st_mtime
+            if entry.stat().st_mtime > prepared - _SLACK or time.time() < prepared + _LONGEST_JOB:
                 yield Path(content["file"]), content
 
 
@@ -82,6 +88,7 @@ def _checks(provisioner: Provisioner) -> Iterator[str]:
     """Bash that fails once a `git pull` has changed what was staged."""
     experiment, source, builder = provisioner.experiment, provisioner.source, provisioner.builder
     files = [*scripts_of_prepare(experiment, source), *((builder.recipe.file, builder.recipe.lock) if builder else ())]
+    files += builder.pip.included if builder and builder.pip else ()
     for file in (file for file in files if file and file.is_relative_to(source.project)):
         path = word(os.path.relpath(file, source.folder))
         yield f'[[ $(sha256sum <{path}) == "{hashlib.sha256(file.read_bytes()).hexdigest()} "* ]]'

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,11 @@ from hpckit.errors import HpckitError
 from hpckit.files import disk_usage, remove_tree
 from hpckit.hub import cache
 from hpckit.runs.run import Provisions
-from hpckit.runs.store import Store
+from hpckit.runs.store import Store, split_id
 from hpckit.spec.config import valid_config
 from hpckit.spec.project import RECORD_NAME
+
+_SMALL = 1024**2  # bytes
 
 
 class Item(NamedTuple):
@@ -29,7 +31,9 @@ class Item(NamedTuple):
     kept_for: str | None  # why it stays; None if it can go
 
 
-def collect(older_than: int, remove: bool, progress: Progress, only: set[Path] | None = None) -> list[Item]:
+def collect(
+    older_than: int, kinds: Collection[str], remove: bool, progress: Progress, only: set[Path] | None = None
+) -> list[Item]:
     """All that there is. With `remove`, what can go is gone afterwards, as far as it is among `only`."""
     config = valid_config()
     store = Store(config.storage)
@@ -39,8 +43,11 @@ def collect(older_than: int, remove: bool, progress: Progress, only: set[Path] |
     with locks.exclusive(store.use_lock, lambda: progress.status(wait)) if remove else nullcontext():
         items = list(_Survey(store, cache.cache_root(config), time.time() - older_than, progress).items())
         for index, item in enumerate(items):
-            if only is not None and not item.kept_for and item.path not in only:
+            is_asked_for = (not kinds or item.kind in kinds) and (only is None or item.path in only)
+            if not item.kept_for and not is_asked_for:
                 items[index] = item._replace(kept_for="not asked for")
+            elif not item.kept_for and not kinds and item.kind == "code" and split_id(item.name) and item.size < _SMALL:
+                items[index] = item._replace(kept_for="for rerun, as it frees next to nothing")
             elif remove and not item.kept_for:
                 progress.status(f"removing {item.name}")
                 _remove(item, store)
@@ -95,7 +102,7 @@ class _Survey:
             yield from self._models(hub)
         for folder in sorted(path for path in root.glob("tables/*") if path.is_dir()):
             yield self._folder("tables", ", ".join(path.name for path in folder.glob("source/*")), folder)
-        yield from (self._folder("view", folder.name, folder) for folder in sorted(root.glob("views/*")))
+        yield from (self._folder("view", "links to pinned models", folder) for folder in sorted(root.glob("views/*")))
         for name in ("conda", "mamba", "pip", "uv", "rattler", "tmp"):
             if (folder := root / "cache" / name).is_dir() and any(folder.iterdir()):
                 used = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
@@ -113,7 +120,8 @@ class _Survey:
                 yield item if found.was_fetched else item._replace(kept_for="not fetched by hpckit")
         for partial in sorted(hub.glob("*/blobs/*.hpckit-partial")) if is_own else ():
             status = partial.stat()
-            yield self._item("cache", f"part of {partial.parent.parent.name}", partial, status.st_size, status.st_mtime)
+            name = partial.parent.parent.name.partition("--")[2].replace("--", "/")
+            yield self._item("cache", f"an unfinished download of {name}", partial, status.st_size, status.st_mtime)
 
     def _folder(self, kind: str, name: str, folder: Path) -> Item:
         return self._item(kind, name, folder, disk_usage(folder), folder.stat().st_mtime)
@@ -151,7 +159,8 @@ def _remove_snapshot(snapshot: Path) -> None:
     for ref in (path for path in repo.glob("refs/**/*") if path.is_file() and path.read_text() == snapshot.name):
         ref.unlink()
     remove_tree(snapshot)
-    (repo / "hpckit" / f"{snapshot.name}.json").unlink(missing_ok=True)
+    for note in (repo / "hpckit").glob(f"{snapshot.name}.*"):
+        note.unlink()
     for blob in own - cache.blobs_of(snapshot.parent).keys():
         if blob.parent == (repo / "blobs").resolve():
             blob.unlink()

@@ -45,11 +45,18 @@ def run_in_environment(
     return run_tool(["bash", "-c", script, "prepare"], job_environment(secrets), masked, draft.source.folder)
 
 
-def run_prepare(draft: Draft, staged: Staged, secrets: Mapping[str, str], force: bool, progress: Progress) -> None:
+def run_prepare(
+    draft: Draft,
+    staged: Callable[[], Staged],
+    commits: list[str],
+    secrets: Mapping[str, str],
+    force: bool,
+    progress: Progress,
+) -> None:
     experiment, source = draft.experiment, draft.source
     command = str(experiment.prepare)
     scripts = [short_hash(os.fsdecode(path.read_bytes())) for path in scripts_of_prepare(experiment, source)]
-    settings = short_hash(json.dumps([scripts, variables_of_prepare(experiment, source)], sort_keys=True))
+    settings = short_hash(json.dumps([scripts, commits, variables_of_prepare(experiment, source)], sort_keys=True))
     # One stamp for each command, not for each setting: a run with other vars may have overwritten this one's files.
     stamp = own_folder(draft) / f"prepare-{short_hash(command)}"
     with locks.exclusive(stamp.with_suffix(".lock"), lambda: progress.status("waiting for another `prepare`")):
@@ -59,6 +66,6 @@ def run_prepare(draft: Draft, staged: Staged, secrets: Mapping[str, str], force:
             return
         stamp.unlink(missing_ok=True)
         progress.step("data", f"running `prepare`: {command.splitlines()[0]}")
-        if code := run_in_environment(draft, staged, command, secrets, progress.output).code:
+        if code := run_in_environment(draft, staged(), command, secrets, progress.output).code:
             raise HpckitError(f"{experiment.where('prepare')}: `prepare` exited with code {code}. Its output is above.")
         write_atomically(stamp, settings)

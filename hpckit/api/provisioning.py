@@ -1,24 +1,23 @@
 """Making ready, before a job is queued, all that it cannot get on a node with no internet."""
 
-import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from hpckit import locks
 from hpckit.api import Progress
 from hpckit.api.drafts import Draft
-from hpckit.api.preparing import run_in_environment, run_prepare
+from hpckit.api.preparing import run_prepare
+from hpckit.api.tables import configurations, provide_tables, tables_folder
 from hpckit.environments.recipes import DEFAULT_CUDA, Builder, Recipe, recipe_for
 from hpckit.environments.shelf import Shelf
-from hpckit.errors import HpckitError, InputError
-from hpckit.files import for_display, mark_used, remove_tree, short_hash
-from hpckit.hub import make_tables
+from hpckit.errors import InputError
+from hpckit.files import for_display
+from hpckit.hub.cache import datasets_root
 from hpckit.hub.fetching import Fetcher, Wanted
 from hpckit.hub.pins import Pins
 from hpckit.hub.view import make_view, view_folder
 from hpckit.runs.run import Pinned, Provisions, Run
-from hpckit.script.prepared import Staged
+from hpckit.runs.store import Store
+from hpckit.script.prepared import Staged, text_of_prepare
 from hpckit.spec.config import Config
 from hpckit.spec.problems import BadValue
 from hpckit.spec.repos import MODELSCOPE, Repo
@@ -32,7 +31,9 @@ def builder_for(draft: Draft, recipe: Recipe, config: Config, progress: Progress
     experiment, site = draft.experiment, draft.site
     asks_for_gpus = experiment.gpu_count or any("gpu" in f"{name}={value}" for name, value in experiment.sbatch.items())
     cuda = (site.cuda or DEFAULT_CUDA) if asks_for_gpus else None
-    return Builder(recipe, config, list(dict.fromkeys((*site.modules, *experiment.modules))), cuda, progress)
+    return Builder(
+        recipe, config, list(dict.fromkeys((*site.modules, *experiment.modules))), cuda, bool(site.cuda), progress
+    )
 
 
 class Provisioner:
@@ -64,9 +65,7 @@ class Provisioner:
         if self.experiment.prepare and self.dry_run:
             self.progress.step("data", "`prepare` would run, unless it has for these settings")
         elif self.experiment.prepare:
-            online = {name: value for name, value in provisions["variables"].items() if "OFFLINE" not in name}
-            staged = Staged(self._prefix(key), online | {"HF_HUB_CACHE": str(self.fetcher.root)})
-            run_prepare(self.draft, staged, self.secrets, force, self.progress)
+            self._prepare(provisions, force)
         return provisions
 
     def provide_again(self, run: Run, code: Path) -> Provisions:
@@ -93,6 +92,8 @@ class Provisioner:
         if not self.dry_run:
             return self.builder.build()
         key = self.builder.key()
+        if key and not self.shelf.has(key) and self.builder.recipe.kind == "conda":
+            self.builder.lock().packages()  # refuses a damaged one
         state = "to be locked and built" if not key else "ready" if self.shelf.has(key) else "to be built"
         self.progress.step("env", f"{self.builder.label}, {state}")
         return key or "not-locked-yet"
@@ -118,17 +119,19 @@ class Provisioner:
 
     def _finish(self, key: str | None) -> Provisions:
         storage, cache = self.config.storage, self.fetcher.root
-        tables = dict(entry for want in self.wanted if want.repo.kind == "dataset" for entry in self._tables(want, key))
-        variables, folders = {}, [folder.parent.parent for folder in tables.values()]
-        if self.wanted or self.experiment.prepare:
-            variables = {"HF_HUB_CACHE": str(cache)}
-            if not {"HF_DATASETS_CACHE", "HF_HOME"} & os.environ.keys():
-                variables["HF_DATASETS_CACHE"] = str(storage / "datasets")
+        variables = self._unpinned() if self.wanted or self.experiment.prepare else {}
+        folders: list[Path] = []
+        tables: dict[str, Path] = {}
+        for want in (want for want in self.wanted if want.repo.kind == "dataset"):
+            folders.append(tables_folder(storage, want, self.draft, self._prefix(key)))
+            if not self.dry_run:
+                provide_tables(folders[-1], want, self.draft, self._prefix(key), self.progress)
+            tables |= configurations(folders[-1])
         if self.wanted:
             # A job that goes online may move the refs of its view, so it does not share that of the others.
             view = view_folder(storage, cache, self.wanted, tables, "HF_HUB_OFFLINE" in self.experiment.env)
             if not self.dry_run:
-                make_view(view, cache, self.wanted, tables)
+                make_view(view, cache, datasets_root(storage), self.wanted, tables)
             folders.append(view)
             variables |= {"HF_HUB_CACHE": str(view / "hub"), "HF_HUB_OFFLINE": "1"}
             variables |= {"HF_DATASETS_CACHE": str(view / "datasets")} if tables else {}
@@ -141,38 +144,32 @@ class Provisioner:
             folders=[str(folder.relative_to(storage)) for folder in folders],
         )
 
-    def _tables(self, wanted: Wanted, key: str | None) -> list[tuple[str, Path]]:
-        """Offline, `load_dataset` looks for its own tables, not for the Hub's files. The job's library makes them."""
-        repo, experiment = wanted.repo, self.experiment
-        maker = key or [experiment.conda, experiment.venv, experiment.modules, str(self.source.folder)]
-        asked = [str(wanted.snapshot), repo.config, [file.path for file in wanted.files], maker]
-        folder = self.config.storage / "tables" / short_hash(json.dumps(asked))
-        if not (folder / "complete").exists() and not self.dry_run:
-            with locks.exclusive(folder.with_suffix(".lock"), lambda: self.progress.status(f"waiting for {repo.repo}")):
-                if not (folder / "complete").exists():
-                    self._make_tables(wanted, key, folder)
-        mark_used(folder)
-        return [(path.name, path) for path in folder.glob("tables/*")] if (folder / "complete").exists() else []
+    def _unpinned(self) -> dict[str, str]:
+        return {"HF_HUB_CACHE": str(self.fetcher.root), "HF_DATASETS_CACHE": str(datasets_root(self.config.storage))}
 
-    def _make_tables(self, wanted: Wanted, key: str | None, folder: Path) -> None:
-        repo = wanted.repo
-        remove_tree(folder)
-        argv = ("python3", make_tables.__file__, str(wanted.snapshot), str(folder), repo.repo, wanted.commit)
-        staged = Staged(self._prefix(key), {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "scratch")})
-        self.progress.status(doing := f"making the tables of {repo.repo}")
-        done = run_in_environment(
-            self.draft, staged, (*argv, *repo.config), {}, lambda line: self.progress.status(f"{doing}: {line}")
-        )
-        if not done.code:
-            (folder / "complete").touch()
-            return
-        remove_tree(folder)
-        if done.code == make_tables.NO_LIBRARY:
-            self.progress.warn(f"The job's Python has no `datasets`, so {repo.repo} is there only as files.")
-        elif not repo.config and any("DataFilesNotFoundError" in line for line in done.lines):
-            self.progress.warn(f"{repo.repo} has no files that `load_dataset` reads, so it is there only as files.")
-        else:
-            raise HpckitError(f"`load_dataset` cannot read {repo.repo}. Check `config` and `include`:\n{done.tail(3)}")
+    def _prepare(self, provisions: Provisions, force: bool) -> None:
+        text = text_of_prepare(self.experiment, self.source)
+        used = [wanted for wanted in self.wanted if wanted.repo.repo in text]
+
+        def staged() -> Staged:
+            """Online, a program gets a branch's newest commit, and the data that it makes would not fit the job's."""
+            self._point_out_readers()
+            moved = [wanted.repo.repo for wanted in used if self.fetcher.has_moved(wanted)]
+            if moved:
+                self.progress.warn(f"{moved[0]} is not pinned at its newest commit, so `prepare` has the Hub offline.")
+            return Staged(self._prefix(provisions["env"]), provisions["variables"] if moved else self._unpinned())
+
+        run_prepare(self.draft, staged, [wanted.commit for wanted in used], self.secrets, force, self.progress)
+
+    def _point_out_readers(self) -> None:
+        store = Store(self.config.storage)
+        for run in store.load(store.recent_ids(), lambda warning: None):
+            is_sibling = run.source.folder == self.source.folder and run.record["experiment"].get("prepare")
+            if is_sibling and not run.outcome and not run.events().has_ended:
+                self.progress.warn(
+                    f"{run.id} has not ended, and reads the same inputs that `prepare` is about to write. "
+                    "To keep their data apart, put the var into the path."
+                )
 
     def _prefix(self, key: str | None) -> Path | None:
         return self.shelf.prefix(key) if key else None

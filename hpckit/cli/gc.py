@@ -8,15 +8,20 @@ from hpckit.cli.options import json_option
 if TYPE_CHECKING:
     from hpckit.api.collecting import Item
 
+_KINDS = ("code", "env", "model", "dataset", "tables", "view", "cache")
+
 
 @click.command()
 @click.option(
     "--older-than", metavar="AGE", default="7d", show_default=True, help="Keep what was used since; 0 for none."
 )
+@click.option(
+    "--only", "kinds", multiple=True, type=click.Choice(_KINDS), help="Remove only this kind. May be repeated."
+)
 @click.option("-y", "--yes", is_flag=True, help="Remove it without asking.")
 @click.option("--dry-run", is_flag=True, help="Only show.")
 @json_option
-def gc(older_than: str, yes: bool, dry_run: bool, as_json: bool) -> None:
+def gc(older_than: str, kinds: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
     """Show what old code, envs and models take, and remove them.
 
     It never touches a run's outputs, or what a queued or running job needs. A run whose code is removed cannot
@@ -40,7 +45,7 @@ def gc(older_than: str, yes: bool, dry_run: bool, as_json: bool) -> None:
     except BadValue as error:
         raise click.BadParameter(str(error), param_hint="--older-than") from None
     terminal, is_removed = output.Terminal(), yes and not dry_run
-    items = collect(age, is_removed, terminal)
+    items = collect(age, kinds, is_removed, terminal)
     terminal.clear()
     if as_json:
         extras = ({"path": str(i.path), "last_used": timestamp(i.last_used)} for i in items)
@@ -53,8 +58,10 @@ def gc(older_than: str, yes: bool, dry_run: bool, as_json: bool) -> None:
         return
     _print(items, "removed" if is_removed else "can go")
     old = [item for item in items if not item.kept_for]
+    if any(item.kind == "code" for item in old):
+        terminal.warn("A run whose code is removed cannot be rerun or resumed.")
     if old and not (yes or dry_run) and terminal.confirm(f"Remove {describe_bytes(sum(item.size for item in old))}?"):
-        old = [item for item in collect(age, True, terminal, {item.path for item in old}) if not item.kept_for]
+        old = [item for item in collect(age, kinds, True, terminal, {item.path for item in old}) if not item.kept_for]
         is_removed = True
     size = describe_bytes(sum(item.size for item in old))
     terminal.clear()

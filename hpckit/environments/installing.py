@@ -29,7 +29,7 @@ def install_conda(lock: LockFile, shop: Workshop, prefix: Path, held: int) -> No
         shop.environment["PATH"] = f"{prefix}/bin:{shop.environment['PATH']}"  # for the env's compilers and git
         lines = [_requirement(package, shop) for package in pip]
         for group in ([line for line in lines if ("--hash" in line) == hashed] for hashed in (True, False)):
-            _pip_install(Requirements(group, [], []), shop, prefix, held, shop.scratch, "--no-deps")
+            _pip_install(Requirements(group, [], [], []), shop, prefix, held, shop.scratch, "--no-deps")
     _write_variables_as_a_hook(prefix)
     present = {path.name.rsplit("-", 2)[0] for path in (prefix / "conda-meta").glob("*.json")}
     missing = [package.name for package in conda if package.name not in present]
@@ -55,6 +55,14 @@ def install_uv_lock(file: Path, shop: Workshop, prefix: Path, held: int) -> None
     if not file.with_name("pyproject.toml").is_file():
         raise InputError(f"uv needs the pyproject.toml that {file} was made from. Put it beside the lock.")
     shop.environment["UV_PROJECT_ENVIRONMENT"] = str(prefix)
+    if shop.run(f"checking {file.name}", shop.uv(), "lock", "--check", folder=file.parent).code:
+        shop.progress.warn(
+            f"{file.name} may not match pyproject.toml, and is installed as it is. To update it: uv lock"
+        )
+    if local := re.findall(
+        r'(?m)^name = "(.*)"\n(?:version.*\n)?source = \{ (?:editable|directory) =', file.read_text()
+    ):
+        shop.progress.warn(f"Not installed, as jobs run frozen code: {', '.join(local)}. Set PYTHONPATH under `env`.")
     # Copies, because a link to uv's cache would become read-only with the env. The project itself is frozen per job.
     options = ("--frozen", "--no-install-local", "--compile-bytecode", "--link-mode=copy")
     shop.must_run(f"installing from {file.name}", shop.uv(), "sync", *options, folder=file.parent, lock=held)

@@ -24,8 +24,8 @@ def write_lock(source: CondaSource, file: Path, target: Path, cuda: str | None, 
     specs = source.conda + [name for name in ("python", "pip") if source.pip.lines and not _asks(source.conda, name)]
     lock = _solve(source, specs, file, cuda, shop)
     # With CUDA on offer, the solver still prefers a CPU build if that is newer.
-    asks_for_cpu = any(re.search(r"cpuonly|[-=\s*]cpu", spec) for spec in specs)
-    if cuda and not asks_for_cpu and (names := lock.cpu_builds()):
+    names = [name for name in lock.cpu_builds() if not _asks_for_cpu(specs, name)] if cuda else []
+    if names:
         specs = [f"{spec}[build=*cuda*]" if any(_asks([spec], name) for name in names) else spec for spec in specs]
         specs += [f"{name}[build=*cuda*]" for name in names if not _asks(specs, name)]
         why = f" with a build of {' and '.join(names)} for CUDA {cuda} (`site.cuda` sets the version)"
@@ -36,6 +36,10 @@ def write_lock(source: CondaSource, file: Path, target: Path, cuda: str | None, 
     stamps = {"hpckit_source": source.digest, "hpckit_cuda": cuda or "none"}
     content["metadata"] |= {"sources": [file.name], "custom_metadata": stamps}
     text = _HEADER.format(name=file.name) + without_passwords(yaml.safe_dump(content, sort_keys=False, width=1000))
+    if re.search(r"://[^/\s]+(/\S*)?/t/[^$/][^/\s]*/\S+\.(conda|tar\.bz2)", text):
+        raise InputError(
+            "A channel's address holds a token, which the lock would keep. Write /t/$TOKEN/, and export it."
+        )
     write_atomically(target, text)
     return LockFile(target, text)
 
@@ -64,6 +68,10 @@ def _solve(
 
 def _asks(specs: list[str], name: str) -> bool:
     return any(re.match(rf"(\S+::)?{name}(?![\w.-])", spec) for spec in specs)
+
+
+def _asks_for_cpu(specs: list[str], name: str) -> bool:
+    return _asks(specs, "cpuonly") or _asks(specs, f"{name}-cpu") or _asks([s for s in specs if "cpu" in s], name)
 
 
 def _reason(done: Finished) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,20 +53,34 @@ def recipe_for(experiment: Experiment, folder: Path, prefers_shipped: bool = Fal
 
 
 class Builder:
-    """`cuda` is the version to lock for, or None if no GPUs are asked for."""
+    """`cuda` is the version to lock for, or None if no GPUs are asked for. `is_cuda_known` says that it is no guess."""
 
     def __init__(
-        self, recipe: Recipe, config: Config, modules: Sequence[str], cuda: str | None, progress: Progress
+        self,
+        recipe: Recipe,
+        config: Config,
+        modules: Sequence[str],
+        cuda: str | None,
+        is_cuda_known: bool,
+        progress: Progress,
     ) -> None:
         self.recipe, self.config, self.modules, self.cuda, self.progress = recipe, config, modules, cuda, progress
+        self.is_cuda_known = is_cuda_known
         self.shelf, self.label = Shelf(config.storage), for_display(recipe.lock or recipe.file)
         self.source = sources.read_conda_source(recipe.file) if recipe.lock else None
         self.requirements = sources.read_requirements(recipe.file) if recipe.file.suffix == ".txt" else None
-        asked = self.source.pip if self.source else self.requirements
-        for line in asked.left_out if asked else ():
-            progress.warn(
-                f"{for_display(recipe.file)}: `{line}` is left out, as each job gets its own frozen code. "
-                "If the package is under src/, add `env: {PYTHONPATH: src}`."
+        self.pip = self.source.pip if self.source else self.requirements
+        if recipe.file.name == "uv.lock":
+            _check_uv_lock(recipe.file)
+
+    def _point_out_what_is_left_out(self) -> None:
+        for folder in self.pip.left_out if self.pip else ():
+            code = os.path.normpath(
+                f"{folder}/src" if os.path.isdir(self.recipe.file.parent / folder / "src") else folder
+            )
+            self.progress.warn(
+                f"{for_display(self.recipe.file)}: `-e {folder}` and its dependencies are left out, as jobs run their "
+                f"own frozen code. To import it, add `env: {{PYTHONPATH: {code}}}`."
             )
 
     def current_lock(self) -> LockFile | None:
@@ -80,7 +95,13 @@ class Builder:
         # A project keeps its lock of a shipped env when hpckit is upgraded.
         is_shipped = self.recipe.file.parent != self.recipe.lock.parent
         is_current = lock.is_for_here and (is_shipped or lock.stamp("source") == self.source.digest)
-        return lock if is_current and not (self.cuda and lock.stamp("cuda") == "none") else None
+        return lock if is_current and self._suits_the_gpus(lock.stamp("cuda")) else None
+
+    def _suits_the_gpus(self, locked_for: str | None) -> bool:
+        if not self.cuda or not locked_for or locked_for == "none":
+            return not self.cuda or not locked_for
+        ours, theirs = ([int(part) for part in re.findall("[0-9]+", version)] for version in (self.cuda, locked_for))
+        return theirs <= ours or not self.is_cuda_known
 
     def lock(self, anew: bool = False) -> LockFile:
         if not (anew and self.source) and (lock := self.current_lock()):
@@ -106,13 +127,11 @@ class Builder:
         if self.recipe.kind == "conda":
             return lock.key if (lock := self.current_lock()) else None
         file, asked = self.recipe.file, self.requirements
-        if asked:  # a wheel beside the file may be rebuilt under its name
-            local = [path for line in asked.lines if os.path.isfile(path := os.path.join(file.parent, line))]
-            texts = [*asked.lines, "", *asked.constraints, *(str(os.stat(path).st_mtime_ns) for path in local)]
-            texts += [str(file.parent)] if any(re.search(r"(^|[\s=])\.\.?/", line) for line in asked.lines) else []
+        if asked:
+            texts = [*asked.lines, "", *asked.constraints, *sources.local_files(asked, file.parent)]
             texts += [] if self.modules else [sys.base_prefix, sys.version]
         else:
-            texts = [read_text(path) for path in (file, file.with_name(".python-version")) if path.exists()]
+            texts = [path.read_text() for path in (file, file.with_name(".python-version")) if path.exists()]
         return short_hash("\n".join([sources.this_platform(), *self.modules, *texts]))
 
     def build(self) -> str:
@@ -121,7 +140,8 @@ class Builder:
         if self.cuda and lock and (names := lock.cpu_builds()):
             self.progress.warn(f"{self.label} has the CPU build of {' and '.join(names)}, which cannot use the GPUs.")
         key = lock.key if lock else str(self.key())
-        was_built = not self.shelf.has(key) and self._install(key, lock)
+        if was_built := not self.shelf.has(key) and self._install(key, lock):
+            self._point_out_what_is_left_out()
         self.shelf.use(key)
         self.progress.step("env", f"{self.label}, {'built' if was_built else 'ready'} in {self.shelf.prefix(key)}")
         return key
@@ -142,3 +162,19 @@ class Builder:
                     installing.install_uv_lock(self.recipe.file, shop, prefix, held)
 
         return self.shelf.build(key, self.recipe.kind, self.recipe.lock or self.recipe.file, install, self.progress)
+
+
+def _check_uv_lock(file: Path) -> None:
+    """Quicker than asking uv, which is done only before a build."""
+    if sys.version_info < (3, 11):
+        return
+    if not (project := file.with_name("pyproject.toml")).is_file():
+        return
+    import tomllib
+
+    with suppress(tomllib.TOMLDecodeError):
+        locked = file.read_text()
+        for requirement in tomllib.loads(read_text(project)).get("project", {}).get("dependencies", []):
+            name = re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+            if f'name = "{name}"' not in locked:
+                raise BadValue(f"{for_display(file)} lacks {name}, which pyproject.toml asks for. Run `uv lock`.")

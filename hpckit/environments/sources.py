@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +19,16 @@ from hpckit.spec.yamltree import Node, read_yaml
 
 _KEYS = ("name", "prefix", "channels", "dependencies", "platforms", "pip-repositories", "allow-pypi-requests")
 _MOST_INCLUDES = 20
+_PLACE = re.compile(r"(-f|--find-links|[\w.-]+ *@)?[\s=]*(?:file:(?://)?)?([^\s;\[]*)")
+_MADE_BY_PIP = re.compile(r"\..*|build|__pycache__|.*\.egg-info")
 _LOCAL_CODE = re.compile(r"(-e|--editable)\b\s*=?\s*(?!\s|git\+)|\.{1,2}/?(\[.*\])?$")
 
 
 class Requirements(NamedTuple):
     lines: list[str]  # for pip, with includes written out
     constraints: list[str]
-    left_out: list[str]  # the project's own code
+    left_out: list[str]  # the folders of editable installs
+    included: list[Path]
 
 
 class CondaSource(NamedTuple):
@@ -66,7 +70,7 @@ def read_conda_source(file: Path) -> CondaSource:
         for item in listed(entries.get("dependencies")):
             with problems.at(item.where):
                 if isinstance(item.value, dict) and list(item.value) == ["pip"]:
-                    pip += [values.line(line) for line in listed(item.value["pip"])]
+                    pip += [_pip_line(line, problems) for line in listed(item.value["pip"])]
                 elif isinstance(item.value, dict):
                     raise BadValue("write a package like `python=3.12`, with no colon.")
                 else:
@@ -83,11 +87,24 @@ def read_requirements(file: Path) -> Requirements:
     return _expand(read_text(file).replace("\\\n", " ").split("\n"), file, ())
 
 
+def local_files(asked: Requirements, folder: Path) -> Iterator[str]:
+    """The path and the time of each file that the lines install from this disk. It may change under its name."""
+    for line in asked.lines:
+        option, word = _PLACE.findall(line)[0]
+        if (option or re.search(r"/|\.(whl|gz|zip)$", word)) and "://" not in word:
+            top = os.path.join(folder, word)
+            files = [top] if os.path.isfile(top) else []
+            for parent, folders, names in os.walk(top):
+                folders[:] = sorted(name for name in folders if not _MADE_BY_PIP.fullmatch(name))
+                files += [os.path.join(parent, name) for name in sorted(names)]
+            yield from (f"{path} {os.lstat(path).st_mtime_ns}" for path in files)
+
+
 def _expand(lines: list[str], file: Path, included_by: tuple[Path, ...]) -> Requirements:
-    found = Requirements([], [], [])
+    found = Requirements([], [], [], [])
     for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
         if include := re.fullmatch(r"(-r|-c|--requirement|--constraint)[\s=]*(?:file:)?(?![\w+]+://)(\S.*)", line):
-            other = Path(os.path.normpath(file.parent / include[2]))
+            other = Path(os.path.normpath(file.parent / include[2].strip("\"'")))
             if not other.is_file() or len(included_by) >= _MOST_INCLUDES:
                 why = "leads back to itself" if other.is_file() else "does not exist"
                 raise InputError(f"{for_display(file)}: {include[2]} {why}. Check the line `{line}`.")
@@ -95,11 +112,23 @@ def _expand(lines: list[str], file: Path, included_by: tuple[Path, ...]) -> Requ
             (found.lines if "-r" in include[1] else found.constraints).extend(inner.lines)
             found.constraints.extend(inner.constraints)
             found.left_out.extend(inner.left_out)
+            found.included.extend([other, *inner.included])
         elif _LOCAL_CODE.match(line):
-            found.left_out.append(line)
+            found.left_out.append(os.path.normpath(re.sub(r"^(-e|--editable)[\s=]*|\[.*", "", line)))
         else:
             found.lines.append(re.sub(r"^(-e|--editable)[\s=]*", "", line))  # a checkout cannot be read-only and live
     return found
+
+
+def _pip_line(item: Node, problems: Problems) -> str:
+    line = values.line(item)
+    if option := re.search(r"--no-(deps|cache-dir|build-isolation)|--(upgrade|user|force-reinstall)\b|^-U\b", line):
+        problems.add(item.where, f"{option[0]} has no meaning in a lock. Remove it, or take the package from conda.")
+    elif option := re.match(r"[^-]\S*.*\s(-[if]|--(extra-)?index-url|--find-links)\b", line):
+        problems.add(
+            item.where, f"{option[1]} counts for all pip packages. Put it and its address on a line of their own."
+        )
+    return line
 
 
 def _is_for_here(item: Node, raw: list[str]) -> bool:

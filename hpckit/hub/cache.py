@@ -3,6 +3,8 @@
 KINDs--OWNER--NAME/blobs/HASH            a file's content
 KINDs--OWNER--NAME/snapshots/COMMIT/...  links to blobs
 KINDs--OWNER--NAME/hpckit/COMMIT.json    all that the commit holds, so that nobody has to ask again. Touched on use
+KINDs--OWNER--NAME/hpckit/COMMIT.own     hpckit made the snapshot, so `gc` may remove it
+KINDs--OWNER--NAME/hpckit/COMMIT.ID      a long list of files, named by ID, has been fetched whole
 """
 
 import json
@@ -12,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.files import mark_used, write_atomically
+from hpckit.files import mark_used, short_hash, write_atomically
 from hpckit.spec.config import Config
 from hpckit.spec.repos import Repo
 
@@ -49,6 +51,15 @@ def cache_root(config: Config) -> Path:
 
 def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface", "hub")
+
+
+def datasets_root(storage: Path) -> Path:
+    """Where `datasets` keeps the tables of what no experiment lists."""
+    if (own := os.environ.get("HF_DATASETS_CACHE")) and not Path(own).is_relative_to(storage / "views"):
+        return Path(own).expanduser().absolute()
+    return (
+        Path(home, "datasets").expanduser().absolute() if (home := os.environ.get("HF_HOME")) else storage / "datasets"
+    )
 
 
 def folder_name(kind: str, name: str) -> str:
@@ -96,11 +107,24 @@ class Entry:
             return os.stat(f"{self.snapshot(commit)}/{file.path}").st_size == file.size
         return False
 
-    def has_all(self, commit: str, files: list[File]) -> bool:
-        """Files are linked in order, so the last one and a sample show that a long list is whole."""
-        return all(self.has(commit, file) for file in files[-1:] + files[:: len(files) // _MOST_CHECKED + 1])
+    def missing(self, commit: str, files: list[File]) -> list[File]:
+        """Of a long list that has been whole, a sample is enough to show a purge."""
+        sample = files[:: len(files) // _MOST_CHECKED + 1]
+        is_known = len(sample) < len(files) and self._mark(commit, short_hash(repr(files))).exists()
+        if is_known and all(self.has(commit, file) for file in sample):
+            return []
+        return [file for file in files if not self.has(commit, file)]
+
+    def note_whole(self, commit: str, files: list[File]) -> None:
+        if len(files) >= _MOST_CHECKED and not (mark := self._mark(commit, short_hash(repr(files)))).exists():
+            self._write(mark, "")
+
+    def _mark(self, commit: str, kind: str) -> Path:
+        return self.listing_file(commit).with_suffix(f".{kind}")
 
     def link(self, commit: str, file: File) -> None:
+        if not self.snapshot(commit).exists():
+            self._write(self._mark(commit, "own"), "")
         path = self.snapshot(commit) / file.path
         self.make_folder(path.parent)
         path.unlink(missing_ok=True)
@@ -136,7 +160,7 @@ def snapshots(root: Path) -> Iterator[Snapshot]:
         kind, _, name = folder.parent.parent.name.partition("s--")
         listing = folder.parent.parent / "hpckit" / f"{folder.name}.json"
         used = (listing if listing.exists() else folder).stat().st_mtime
-        yield Snapshot(kind, name.replace("--", "/"), folder.name, folder, used, listing.exists())
+        yield Snapshot(kind, name.replace("--", "/"), folder.name, folder, used, listing.with_suffix(".own").exists())
 
 
 def blobs_of(folder: Path) -> dict[Path, int]:

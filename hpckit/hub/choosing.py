@@ -1,6 +1,7 @@
 """Which of a repository's files are worth fetching."""
 
 import re
+from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -15,6 +16,7 @@ _FORMATS = {
     **dict.fromkeys((".h5", ".keras", ".tflite", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf"), _OTHER),
 }
 _EXPORTS = ("onnx", "openvino", "coreml", "original", "metal")  # folders that hold the same model once more
+_MAIN = re.compile(r"(diffusion_|open_clip_)?model(\.\w+)?")
 _FRAMEWORK = re.compile(r"(pytorch|tf|flax|rust)_(?=model)")
 
 
@@ -35,6 +37,17 @@ def choose(repo: Repo, files: list[File]) -> list[File]:
     return kept
 
 
+def seems_whole(repo: Repo, files: list[File]) -> bool:
+    """For what another tool has cached, when the hub cannot be asked. AutoConfig leaves a model with no weights."""
+    shards = Counter(
+        (m[1], int(m[2])) for file in files if (m := re.fullmatch(r"(.*)-[0-9]+-of-([0-9]+)\.\w+", file.path))
+    )
+    content = [file for file in files if repo.include or not file.path.endswith(".md")]
+    if repo.kind == "model" and not repo.include:
+        content = [file for file in content if PurePosixPath(file.path).suffix in _FORMATS]
+    return bool(content) and all(count >= total for (_, total), count in shards.items())
+
+
 def _matches(file: File, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(file.path, form) for p in patterns for form in (p, f"{p.rstrip('/')}/*"))
 
@@ -42,11 +55,11 @@ def _matches(file: File, patterns: tuple[str, ...]) -> bool:
 def _without_duplicates(files: list[File]) -> list[File]:
     """Weights are dropped only where the same ones are there in a better format."""
     weights = {file: found for file in files if (found := _as_weights(file.path))}
-    best: dict[tuple[str, str], int] = {}
+    best: dict[tuple[str, str], float] = {}
     for folder, stem, rank in weights.values():
         best[folder, stem] = min(rank, best.get((folder, stem), rank))
-    usable = {folder for (folder, stem), rank in best.items() if rank < _OTHER and "model" in stem}
-    usable |= {folder for (folder, _), rank in best.items() if rank == _SAFETENSORS}
+    # Folders in which PyTorch finds the model itself, and not only an adapter or a voice.
+    usable = {folder for (folder, stem), rank in best.items() if rank < _OTHER and _MAIN.fullmatch(stem)}
 
     def is_duplicate(file: File) -> bool:
         if file.path.partition("/")[0] in _EXPORTS and "/" in file.path and "." in usable:
@@ -59,11 +72,12 @@ def _without_duplicates(files: list[File]) -> list[File]:
     return [file for file in files if not is_duplicate(file)]
 
 
-def _as_weights(path: str) -> tuple[str, str, int] | None:
+def _as_weights(path: str) -> tuple[str, str, float] | None:
     """The folder, a name that is the same in every format and shard, and the format's rank."""
     file = PurePosixPath(re.sub(r"\.index(\.\w+)?\.json$", "", path))
     if file.suffix not in _FORMATS:
         return None
     stem = re.sub(r"-[0-9]+-of-[0-9]+", "", _FRAMEWORK.sub("", file.stem))
-    is_meta_style = stem.startswith("consolidated") and file.suffix != ".safetensors"
-    return str(file.parent), "model" if is_meta_style else stem, _FORMATS[file.suffix]
+    if stem.startswith("consolidated"):  # the same model, for Meta's or Mistral's own code
+        return str(file.parent), "model", _FORMATS[file.suffix] + 0.5
+    return str(file.parent), stem, _FORMATS[file.suffix]

@@ -6,8 +6,9 @@ import re
 import shutil
 import threading
 import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import islice
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from hpckit import locks
@@ -57,7 +58,7 @@ def _received(entry: Entry, file: File) -> int:
         with suppress(OSError):
             if size := path.stat().st_size:
                 return size
-    return disk_usage(_partial(entry, file).with_suffix(".modelscope"))
+    return disk_usage(_partial(entry, file).with_suffix(".client"))
 
 
 def _check_space(files: list[File], entry: Entry, name: str) -> None:
@@ -72,20 +73,20 @@ def _check_space(files: list[File], entry: Entry, name: str) -> None:
 def _download_all(files: list[File], commit: str, entry: Entry, remote: Remote, progress: Progress) -> None:
     stop, total, started = threading.Event(), sum(file.size for file in files), time.monotonic()
     at_first = sum(_received(entry, file) for file in files)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        pending = {pool.submit(_download_one, file, commit, entry, remote, stop): file for file in files}
+    # Unlike an executor's, these threads do not keep a Ctrl-C waiting for a stalled connection.
+    with ThreadPool(_AT_ONCE) as pool:
+        pending = {file: pool.apply_async(_download_one, (file, commit, entry, remote, stop)) for file in files}
         try:
             while pending:
-                for finished in wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION).done:
-                    finished.result()
-                    del pending[finished]
-                left = sum(f.size - (_received(entry, f) if task.running() else 0) for task, f in pending.items())
+                next(iter(pending.values())).wait(0.5)
+                for file in [file for file in islice(pending, 100) if pending[file].ready()]:
+                    pending.pop(file).get()
+                left = sum(f.size for f in pending) - sum(_received(entry, f) for f in islice(pending, _AT_ONCE))
                 speed = describe_bytes(max(0, total - left - at_first) / (time.monotonic() - started))
                 done = f"{describe_bytes(total - left)} of {describe_bytes(total)}"
                 progress.status(f"fetching {remote.repo.repo}: {done}, {speed}/s")
         finally:
             stop.set()
-            pool.shutdown(cancel_futures=True)
 
 
 def _download_one(file: File, commit: str, entry: Entry, remote: Remote, stop: threading.Event) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpckit.hub.cache import Entry, File, cache_root
-from hpckit.hub.choosing import choose
+from hpckit.hub.choosing import choose, seems_whole
 from hpckit.hub.remote import Remote, Unreachable, open_remote
 from hpckit.progress import Progress
 from hpckit.spec.config import Config
@@ -38,12 +38,15 @@ class Fetcher:
             listing = entry.listing(commit) or self._remote(repo).files(commit)
         except Unreachable:
             commit = commit or (entry.ref(repo.branch) if may_be_old else None)
-            if not commit or not (listing := entry.listing(commit) or entry.files_on_disk(commit)):
+            if not commit:
+                raise
+            if not (listing := entry.listing(commit) or []) and not seems_whole(
+                repo, listing := entry.files_on_disk(commit)
+            ):
                 raise
             self.progress.warn(f"The Hub cannot be reached, so {repo.repo} is taken as the cache has it.")
         files = choose(repo, listing)
-        missing = [] if entry.has_all(commit, files) else [file for file in files if not entry.has(commit, file)]
-        return Wanted(repo, commit, listing, files, missing, entry.snapshot(commit))
+        return Wanted(repo, commit, listing, files, entry.missing(commit, files), entry.snapshot(commit))
 
     def fetch(self, wanted: Wanted, moves_branch: bool = False) -> None:
         """Other programs go by the cache's own ref, so it is moved only if the user asks for the newest commit."""
@@ -54,6 +57,7 @@ class Fetcher:
 
             download(wanted.missing, wanted.commit, entry, self._remote(wanted.repo), self.progress)
         try:
+            entry.note_whole(wanted.commit, wanted.files)
             if is_new:
                 entry.save_listing(wanted.commit, wanted.listing)
             ref = entry.ref(wanted.repo.branch)
@@ -62,6 +66,13 @@ class Fetcher:
         except PermissionError:  # a site's cache, which users only read
             pass
         entry.use(wanted.commit)
+
+    def has_moved(self, wanted: Wanted) -> bool:
+        """Whether a program that asks the hub for no revision would get another commit."""
+        try:
+            return self._remote(wanted.repo._replace(revision=None)).newest_commit() != wanted.commit
+        except Unreachable:
+            return True
 
     def _remote(self, repo: Repo) -> Remote:
         return open_remote(repo, self.config, self.secrets)

@@ -13,6 +13,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from hpckit.errors import HpckitError, InputError
+from hpckit.files import remove_tree
 from hpckit.hub.cache import File
 from hpckit.hub.remote import Unreachable
 from hpckit.processes import without_passwords
@@ -37,6 +38,8 @@ class HuggingFace:
 
     def files(self, commit: str) -> list[File]:
         with self._explained():
+            # The listing takes no timeout, so this finds out whether the hub answers at all.
+            self.api.repo_info(self.repo.repo, revision=commit, repo_type=self.repo.kind, timeout=_TIMEOUT)
             tree = self.api.list_repo_tree(self.repo.repo, recursive=True, revision=commit, repo_type=self.repo.kind)
             files = [entry for entry in tree if isinstance(entry, RepoFile)]
             # A gated repository lists its files to anyone, but hides the hashes from those who may not read them.
@@ -46,6 +49,14 @@ class HuggingFace:
 
     def download(self, commit: str, file: File, partial: Path, stop: threading.Event) -> None:
         """The client's own download starts from nothing after an interruption, so this asks for the rest itself."""
+        if file.size > hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # served only through Xet, which does not resume
+            folder = partial.with_suffix(".client")
+            with self._explained():
+                fetched = self.api.hf_hub_download(
+                    self.repo.repo, file.path, repo_type=self.repo.kind, revision=commit, local_dir=folder
+                )
+            Path(fetched).replace(partial)
+            remove_tree(folder)
         pauses = list(_PAUSES)
         while (had := partial.stat().st_size) < file.size and not stop.wait(pauses.pop(0)):
             try:

@@ -1,6 +1,6 @@
 """Turns a data set's files into the tables that `load_dataset(NAME)` looks for when it is offline.
 
-It runs in the job's own Python, with no hpckit: python make_tables.py SNAPSHOT OUT NAME COMMIT [CONFIG...]
+It runs in the job's own Python, with no hpckit: python make_tables.py SOURCE OUT NAME COMMIT [CONFIG...]
 """
 
 import os
@@ -9,7 +9,7 @@ import sys
 NO_LIBRARY = 3  # exit code
 
 
-def main(snapshot: str, out: str, name: str, commit: str, *configs: str) -> None:
+def main(source: str, out: str, name: str, commit: str, *configs: str) -> None:
     try:
         from datasets import get_dataset_config_names, load_dataset_builder
         from datasets.naming import camelcase_to_snakecase
@@ -17,9 +17,9 @@ def main(snapshot: str, out: str, name: str, commit: str, *configs: str) -> None
         sys.exit(NO_LIBRARY)
 
     *owner, last = name.split("/")
-    source, scratch = os.path.join(out, "source", last), os.path.join(out, "scratch")  # tables are named after `source`
-    link_files(snapshot, source, *configs)
+    scratch = os.path.join(out, "scratch")
     if configs:
+        narrow_the_card(os.path.join(source, "README.md"), *configs)
         builders = [load_dataset_builder(source, config, cache_dir=scratch) for config in configs]
     else:
         try:  # With more than one, `load_dataset(NAME)` would not know which is the default.
@@ -31,15 +31,11 @@ def main(snapshot: str, out: str, name: str, commit: str, *configs: str) -> None
         builder.download_and_prepare(os.path.join(tables, builder.config.name, str(builder.config.version), commit))
 
 
-def link_files(snapshot: str, source: str, *configs: str) -> None:
-    """The card lists only the wanted configurations, as the library reads the first one's files whichever it loads."""
-    import shutil
-
+def narrow_the_card(readme: str, *configs: str) -> None:
+    """The library reads the first configuration's files whichever it loads, and they may not have been fetched."""
     from huggingface_hub import DatasetCard
 
-    shutil.copytree(snapshot, source, copy_function=os.symlink)
-    readme = os.path.join(source, "README.md")
-    if configs and os.path.exists(readme):
+    if os.path.exists(readme):
         card = DatasetCard.load(readme)
         if wanted := [entry for entry in card.data.get("configs") or () if entry["config_name"] in configs]:
             card.data["configs"] = wanted

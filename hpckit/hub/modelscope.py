@@ -38,7 +38,7 @@ class ModelScope:
         return [File(entry["Path"], int(entry["Size"]), entry.get("Sha256") or "") for entry in entries]
 
     def download(self, commit: str, file: File, partial: Path, stop: threading.Event) -> None:
-        folder = partial.with_suffix(".modelscope")  # where the client resumes from
+        folder = partial.with_suffix(".client")  # where the client resumes from
         with self._explained():
             fetched = self.api.download_file(
                 self.repo.repo,

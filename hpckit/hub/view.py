@@ -1,6 +1,6 @@
 """A job's own picture of the cache, in which each branch stands at its pinned commit. It is all links.
 
-The shared cache's own refs are never moved, as other jobs and other people go by them.
+The shared cache's own refs will not do, as other jobs and other people go by them and move them.
 """
 
 import os
@@ -21,8 +21,10 @@ def view_folder(
     return storage / "views" / short_hash(repr([str(cache), pins, sorted(map(str, tables.values())), is_online]))
 
 
-def make_view(view: Path, cache: Path, wanted: Sequence[Wanted], tables: Mapping[str, Path]) -> None:
-    """`tables` are the folders of prepared data sets, by the name that `datasets` looks for."""
+def make_view(
+    view: Path, cache: Path, other_tables: Path, wanted: Sequence[Wanted], tables: Mapping[str, Path]
+) -> None:
+    """`tables` are the folders of prepared data sets, by the path that `datasets` looks for."""
     hub = view / "hub"
     if not (view / "hpckit-cache").is_symlink():
         for want in wanted:
@@ -31,9 +33,11 @@ def make_view(view: Path, cache: Path, wanted: Sequence[Wanted], tables: Mapping
             _link(view / "datasets" / name, folder)
         _link(view / "hpckit-cache", cache)
     # What else the cache has stays in sight, unpinned.
-    for name in set(os.listdir(cache)) - set(os.listdir(hub)):
-        if "--" in name:
-            _link(hub / name, cache / name)
+    for theirs, ours, sign in ((cache, hub, "--"), *([(other_tables, view / "datasets", "___")] if tables else [])):
+        with suppress(FileNotFoundError):
+            for name in set(os.listdir(theirs)) - set(os.listdir(ours)):
+                if sign in name and not name.endswith(".lock"):
+                    _link(ours / name, theirs / name)
     mark_used(view)
 
 

@@ -1,15 +1,17 @@
 """How a committed script finds what `hpckit prepare` has staged: through a file in the clone that git ignores."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from hpckit.files import short_hash
 from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
-from hpckit.spec.experiment import Experiment
+from hpckit.spec.experiment import VARIABLE, Experiment
 from hpckit.spec.project import Source
 
 FOLDER = ".hpckit"
@@ -54,17 +56,30 @@ def prepared_for(experiment: Experiment, source: Source) -> Prepared | None:
 
 
 def scripts_of_prepare(experiment: Experiment, source: Source) -> Sequence[Path]:
-    """The programs that `prepare` names, by path or as a module."""
-    words = dict.fromkeys(re.findall(r"[^\s;&|<>()=\"']+", experiment.prepare or ""))
-    names = [word for word in words if word.endswith(_CODE_SUFFIXES) or word == "Makefile"]
-    names += [f"{module.replace('.', '/')}.py" for module in re.findall(r"-m +([\w.]+)", experiment.prepare or "")]
+    """The programs that `prepare` names, by path or as a module, in its own folder or one that it changes to."""
+    command = VARIABLE.sub(lambda m: experiment.vars.get(m[1] or m[2], m[0]), experiment.prepare or "")
+    words = [word for word in re.findall(r"[^\s;&|<>()=\"']+", command) if len(word) < 200]
+    names = [word for word in words if word.endswith(_CODE_SUFFIXES)]
+    names += re.findall(r"(?m)(?:^|[;&|]|\b(?:bash|sh|source) )\s*([\w.-]*/[\w./-]{1,200})", command)
+    names += [f"{module.replace('.', '/')}.py" for module in re.findall(r"-m +([\w.]{1,200})", command)]
     names += ["Makefile"] if "make" in words else []
-    return [path for name in names if len(name) < 200 and (path := source.folder / name).is_file()]
+    folders = [".", *(folder for before, folder in pairwise(words) if before in ("cd", "pushd", "-C"))]
+    paths = dict.fromkeys(Path(os.path.normpath(source.folder / folder / name)) for folder in folders for name in names)
+    return [p for p in paths if p.is_relative_to(source.project) and p.is_file() and p.stat().st_size < 1024**2]
 
 
 def variables_of_prepare(experiment: Experiment, source: Source) -> dict[str, str]:
     """The vars and `env` entries that it or its programs name. A new learning rate downloads nothing."""
-    texts = [experiment.prepare or "", *(p.read_text(errors="replace") for p in scripts_of_prepare(experiment, source))]
-    words = set(re.findall(r"\w+", " ".join(texts)))
+    words = set(re.findall(r"\w+", _own_text(experiment, source)))
     words |= {word for name in words & experiment.env.keys() for word in re.findall(r"\w+", experiment.env[name])}
     return {name: value for name, value in {**experiment.vars, **experiment.env}.items() if name in words}
+
+
+def text_of_prepare(experiment: Experiment, source: Source) -> str:
+    """The command, its programs and the values of its variables, for searching."""
+    return " ".join([_own_text(experiment, source), *variables_of_prepare(experiment, source).values()])
+
+
+def _own_text(experiment: Experiment, source: Source) -> str:
+    scripts = (path.read_text(errors="replace") for path in scripts_of_prepare(experiment, source))
+    return " ".join([experiment.prepare or "", *scripts])

@@ -28,7 +28,9 @@ def lock_for(file: Path) -> Path:
 def conda_value(node: Node) -> str:
     value = values.line(node)
     if is_venv_file(value):
-        raise BadValue(f"conda cannot be built from {shown(value)}. For pip's or uv's files, write `venv: {value}`.")
+        raise BadValue(
+            f"conda cannot be built from {shown(value)}. Name a .yml, or for pip's or uv's: `venv: {value}`."
+        )
     return _buildable(value)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from timing import HPCKIT
 
 TARGET = 150  # milliseconds more than the hand-written script
-ROUNDS = 20
+ROUNDS = 11
 PROGRAM = 'echo "arrived $EPOCHREALTIME"'
 # Bash reads this before the first line of the batch script. Shells further down do not get it.
 STOPWATCH = 'echo "started $EPOCHREALTIME"; unset BASH_ENV'

@@ -44,6 +44,8 @@ def test_submit_locks_builds_and_activates(slurm, server, conda_tools, tool):
     assert set(locked(lock)) == {"greet", "hooks"}
     slurm.call("bash", "-c", f"touch {prefix}/x || touch {prefix}/bin/x || echo >>{prefix}/bin/greet", code=1)
     assert slurm.call("grep", "-rl", "s3cret", slurm.storage, slurm.project, code=1).stdout == ""
+    slurm.write({"typo.yaml": "conda: no-such-name\nrun: greet"})
+    assert prefix.name not in slurm.refused("submit", "typo.yaml")
     assert not [path for path in slurm.home.rglob("*") if "greet" in path.name or "repodata" in path.name]
 
 
@@ -122,16 +124,25 @@ def test_gpus_get_the_cuda_build_even_where_the_cpu_one_is_newer(local, server, 
     lock = with_mirror(local, server, conda_tools["micromamba"])
     server.add_conda_package("pytorch", "2.13", {"x": ""}, build="cpu_0")
     server.add_conda_package("pytorch", "2.10", {"x": ""}, ["__cuda >=12.6"], build="cuda126_0")
-    local.write({"environment.yml": ENVIRONMENT + "  - pytorch>=2\n"})
+    server.add_conda_package("py-cpuinfo", "1", {"y": ""})
+    local.write({"environment.yml": ENVIRONMENT + "  - pytorch>=2\n  - py-cpuinfo\n"})
     versions = []
     for flags in ((), ("--gpu", "1"), ()):
         local.hpckit("env", "build", *flags)
         versions.append(locked(lock)["pytorch"]["version"])
     assert versions == ["2.13", "2.10", "2.10"]
     local.write({"hpckit.yaml": "site: {cuda: 11.8}"})
-    assert "a build of pytorch for CUDA 11.8" in local.refused("env", "lock", "--gpu", "1")
+    assert "a build of pytorch for CUDA 11.8" in local.refused("env", "build", "--gpu", "1")
     local.hpckit("env", "lock")
     assert "has the CPU build of pytorch" in local.hpckit("env", "build", lock.name, "--gpu", "1").stderr
+
+
+def test_a_token_in_a_mirrors_address_is_kept_out_of_the_lock(local, server, conda_tools):
+    lock = with_mirror(local, server, conda_tools["micromamba"])
+    server.files |= {path.replace("/mirror", "/mirror/t/abc123"): data for path, data in server.files.items()}
+    local.write({".config/hpckit/config.yaml": f"mirrors: {{conda: '{server.mirror}/t/abc123'}}"}, local.home)
+    assert "holds a token" in local.refused("env", "lock")
+    assert not lock.exists()
 
 
 def test_conda_may_come_from_a_module(slurm, server, conda_tools):
@@ -179,6 +190,9 @@ def test_a_venv_is_built_and_nothing_leaks_into_it(slurm, server, conda_tools, f
     shell = {"PYTHONPATH": f"{slurm.home}/lib", "VIRTUAL_ENV": f"{slurm.home}/other"}
     assert slurm.finish(env=shell | {"PATH": f"{slurm.home}/other/bin:{slurm.env['PATH']}"})["text"] == "1.0 None\n"
     assert slurm.call("grep", "-rl", "s3cret", slurm.storage, code=1).stdout == ""
+    if file == "uv.lock" and sys.version_info >= (3, 11):
+        slurm.sh("sed -i 's/tiny<2/Other_Name/' pyproject.toml")
+        assert "uv.lock lacks other-name" in slurm.refused("submit")
 
 
 def test_the_shells_pythonpath_is_kept_only_if_asked_for(local):

@@ -24,7 +24,8 @@ def test_it_spares_outputs_and_what_a_waiting_job_needs(site, server):
     held = site.submit("--hold", "-s", "model=b")
     assert removed(site, "-y") == removed(site, "--older-than", "0") == []
     assert "To remove it, add -y" in site.hpckit("gc", "--older-than", "0").stdout
-    assert removed(site, "-y", "--older-than", "0") == ["code", "env", "model", "view"]
+    assert removed(site, "-y", "--older-than", "0") == ["env", "model", "view"]
+    assert removed(site, "-y", "--older-than", "0", "--only", "code") == ["code"]
     assert [entry["repo"] for entry in site.json("hf", "list")] == ["lab/b"]
     assert Path(ended["workdir"], "result").read_text() == "out\n"
     assert site.release(held)["text"] == "b"

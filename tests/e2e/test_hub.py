@@ -59,6 +59,14 @@ def test_a_revision_and_a_var_choose_the_model(local, server):
     assert local.finish("-s", "name=m")["text"] == "tagged\n"
 
 
+def test_why_names_a_model_that_is_not_listed(local, server):
+    push_model(server)
+    on_hub(local, server, f"models: [lab/m]\nrun: {READS.replace('lab/m', 'lab/other')}").hpckit(
+        "submit", "--wait", code=1
+    )
+    assert "list it under `models`" in local.json("why")["advice"]
+
+
 def test_a_dry_run_and_patterns(local, server):
     push_model(server)
     on_hub(local, server)
@@ -73,14 +81,15 @@ def test_a_dry_run_and_patterns(local, server):
     assert "No file of lab/m matches `*.onnx`" in local.refused("hf", "fetch", "lab/m", "--include", "*.onnx")
 
 
-def test_a_killed_fetch_goes_on_where_it_stopped(local, server):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_fetch_goes_on_where_it_stopped(local, server, ending):
     push_model(server)
     server.stall = "model.safetensors"
     fetch = on_hub(local, server).start("hpckit", "hf", "fetch")
     assert server.stalled.wait(PATIENCE)
     until(lambda: any(path.stat().st_size == len(WEIGHTS) // 2 for path in local.storage.rglob("*-partial")))
-    fetch.send_signal(signal.SIGKILL)
-    fetch.wait()
+    fetch.send_signal(ending)
+    assert fetch.wait() in (-signal.SIGKILL, 130)
     server.go_on.set()
     (fetched,) = local.json("hf", "fetch")
     assert Path(fetched["path"], "model.safetensors").read_bytes() == WEIGHTS
@@ -160,6 +169,42 @@ def test_load_dataset_finds_the_pinned_data_offline(slurm, server):
     slurm.hpckit("hf", "fetch", "--update")
     assert "rows 9 6" in slurm.finish()["text"]
     assert "rows 3 6" in slurm.release(held)["text"]
+
+
+def test_a_data_set_has_only_the_files_and_all_the_configurations_that_are_listed(local, server):
+    server.push("datasets/lab/parts", {"train-0.jsonl": ROWS, "train-1.jsonl": ROWS})
+    server.push("datasets/lab/langs", {"README.md": TWO_CONFIGS, "en/a.jsonl": ROWS, "de/b.jsonl": ROWS * 2})
+    asked = [("lab/parts",), ("lab/langs", "en"), ("lab/langs", "de")]
+    local.write({"t.py": f"import datasets; print([len(datasets.load_dataset(*a)['train']) for a in {asked}])"})
+    entries = "{repo: lab/parts, include: '*-0.*'}, {repo: lab/langs, config: en}, {repo: lab/langs, config: de}"
+    on_hub(local, server, f"datasets: [{entries}]\nrun: python t.py").hpckit("hf", "fetch", "--dataset", "lab/parts")
+    assert "[3, 3, 6]" in local.finish()["text"]
+
+
+def test_prepare_gets_the_pinned_commit_and_follows_it(local, server):
+    push_model(server)
+    local.write({"get.sh": f"mkdir -p data; {READS} >data/seen"})
+    on_hub(local, server, "models: [lab/m]\nprepare: bash get.sh\nrun: cat data/seen").hpckit("hf", "fetch")
+    push_model(server, "v2")
+    assert local.finish()["text"] == "v1\n"
+    local.hpckit("hf", "fetch", "--update")
+    assert local.finish()["text"] == "v2\n"
+
+
+def test_a_file_that_was_left_out_of_a_long_list_is_fetched_later(local, server):
+    server.push("models/lab/m", {f"f{n:03}.txt": str(n) for n in range(210)})
+    on_hub(local, server).hpckit("hf", "fetch", "lab/m", "--exclude", "f001.txt")
+    assert len(os.listdir(local.json("hf", "fetch", "lab/m")[0]["path"])) == 210
+
+
+def test_what_another_tool_cached_is_not_trusted_blindly_nor_removed(local, server):
+    push_model(server)
+    on_hub(local, server).env["HF_HUB_CACHE"] = str(local.storage / "hub")
+    local.call("python", "-c", "import huggingface_hub as h; h.hf_hub_download('lab/m', 'config.json')")
+    assert "is not in the cache" in local.hpckit("submit", env={"HF_HUB_OFFLINE": "1"}, code=1).stderr
+    local.finish()
+    local.hpckit("gc", "--older-than", "0", "-y")
+    assert len(local.json("hf", "list")) == 1
 
 
 def test_modelscope(local, server):

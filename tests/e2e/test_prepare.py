@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 GET = """
     import os, pathlib
     pathlib.Path("data").mkdir(exist_ok=True)
@@ -51,3 +53,26 @@ def test_a_committed_script_names_the_flags_that_prepare_needs(local):
     local.hpckit("prepare", "sub/exp.yaml")
     local.sh(local.call("bash", "job.sh", code=1).stderr.partition("internet: ")[2])
     assert local.sh("bash job.sh") == "b c"
+
+
+@pytest.mark.parametrize("command", ["cd sub && bash get.sh", "./sub/get", 'bash "$dir/get.sh"'])
+def test_an_edit_to_its_script_is_seen(local, command):
+    local.write({"exp.yaml": f"prepare: |\n  {command}\nvars: {{dir: sub}}\nrun: echo"})
+    for word in ("one", "two"):
+        local.write({"sub/get.sh": f"echo {word}", "sub/get": f"#!/bin/sh\necho {word}"})
+        (local.project / "sub/get").chmod(0o755)
+        assert f"| {word}" in local.hpckit("prepare").stderr
+
+
+def test_it_names_a_waiting_run_whose_data_it_may_overwrite(local):
+    local.write({"get.py": GET, "exp.yaml": SETTINGS, ".env": "KEY=1"})
+    held = local.submit("--hold")
+    assert "has not ended" not in local.hpckit("submit", "--wait").stderr
+    assert f"{held['id']} has not ended" in local.hpckit("submit", "-s", "split=b").stderr
+
+
+def test_a_committed_script_notices_an_included_requirements_file(local):
+    local.write({"exp.yaml": "venv: all.txt\nrun: echo ran", "all.txt": '-r "more of.txt"', "more of.txt": ""})
+    assert local.sh("hpckit render -o job.sh; hpckit prepare >&2; bash job.sh") == "ran\n"
+    local.write({"more of.txt": "idna"})
+    assert "hpckit prepare" in local.call("bash", "job.sh", code=1).stderr

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hpckit.environments.sources import read_conda_source, read_requirements
+from hpckit.environments.sources import local_files, read_conda_source, read_requirements
 from hpckit.errors import InputError
 from hpckit.hub.cache import File
 from hpckit.hub.choosing import choose
@@ -21,7 +21,11 @@ from hpckit.spec.repos import Repo
         ("pytorch_model.bin", "tf_model.h5 onnx/model.onnx model.onnx"),
         ("tf_model.h5", ""),
         ("onnx/model.onnx onnx/model.onnx_data", ""),
-        ("model.gguf", ""),
+        ("model.gguf mmproj.safetensors", ""),
+        ("flax_model.msgpack adapter_model.bin", ""),
+        ("original/dit.pth ae.safetensors", ""),
+        ("model-00001-of-00001.safetensors", "consolidated.safetensors"),
+        ("consolidated.safetensors", "consolidated.00.pth"),
         (
             "model-00001-of-00002.safetensors model.safetensors.index.json original/params.json",
             "pytorch_model-00001-of-00003.bin pytorch_model.bin.index.json original/consolidated.00.pth",
@@ -86,7 +90,7 @@ def test_an_environment_file(tmp_path):
         ["tqdm", "--hash=sha256:0"],
         ["git+https://example.org/x.git#egg=x"],
     ]
-    assert source.pip.left_out == ["-e ."]
+    assert source.pip.left_out == ["."]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +100,8 @@ def test_an_environment_file(tmp_path):
         ("dependencies:\n- python: 3.12", "env.yml:2: write a package like"),
         ("dependencies: [numpy]\nvariables: {A: 1}", "Move them under `env`"),
         ("dependencies: [numpy]\nchannels: [https://example.org/t/abc123/x]", "holds a token"),
+        ("dependencies:\n- pip:\n  - flash-attn --no-build-isolation", "env.yml:3: --no-build-isolation has no"),
+        ("dependencies:\n- pip:\n  - torch --index-url https://example.org", "on a line of their own"),
         ("dependencies: [{pip: [-r gone.txt]}]", "gone.txt does not exist"),
     ],
 )
@@ -110,3 +116,12 @@ def test_requirements_that_include_themselves(tmp_path):
     (tmp_path / "a.txt").write_text("-r a.txt")
     with pytest.raises(InputError, match="leads back to itself"):
         read_requirements(tmp_path / "a.txt")
+
+
+def test_local_code_in_requirements_counts_by_its_files(tmp_path):
+    for name in ("libs/pkg/a.py", "libs/pkg/build/a.py", "wheels/b.whl", "wandb/run"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "r.txt").write_text("libs/pkg[extra]\n--find-links wheels\nwandb\nx @ https://example.org/x.whl")
+    found = local_files(read_requirements(tmp_path / "r.txt"), tmp_path)
+    assert [entry.split()[0] for entry in found] == [f"{tmp_path}/libs/pkg/a.py", f"{tmp_path}/wheels/b.whl"]
