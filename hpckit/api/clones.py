@@ -17,7 +17,7 @@ from hpckit.api.provisioning import Provisioner
 from hpckit.errors import InputError
 from hpckit.files import short_hash, write_atomically
 from hpckit.hub.pins import COMMIT
-from hpckit.runs.run import Provisions
+from hpckit.runs.record import Provisions
 from hpckit.runs.store import Store
 from hpckit.script.prepared import prepared_for, scripts_of_prepare
 from hpckit.script.quoting import word

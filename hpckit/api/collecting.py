@@ -14,7 +14,7 @@ from hpckit.environments.shelf import Shelf
 from hpckit.errors import HpckitError
 from hpckit.files import disk_usage, remove_tree
 from hpckit.hub import cache
-from hpckit.runs.run import Provisions
+from hpckit.runs.record import Provisions
 from hpckit.runs.store import Store, split_id
 from hpckit.spec.config import valid_config
 from hpckit.spec.project import RECORD_NAME

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from hpckit.advice.reasons import family
 from hpckit.runs.outputs import outputs
-from hpckit.runs.run import Code, Provisions, Run
+from hpckit.runs.record import Code, Provisions
+from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.spec.units import plural

@@ -15,7 +15,8 @@ from hpckit.api.drafts import Draft, load_drafts, redraft
 from hpckit.api.tracking import statuses
 from hpckit.errors import InputError
 from hpckit.runs.lookup import find_run
-from hpckit.runs.run import Code, Provisions, Run
+from hpckit.runs.record import Code, Provisions
+from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.schedulers import choose
 from hpckit.schedulers.base import Launch, Scheduler

@@ -15,7 +15,8 @@ from hpckit.hub.cache import datasets_root
 from hpckit.hub.fetching import Fetcher, Wanted
 from hpckit.hub.pins import Pins
 from hpckit.hub.view import make_view, view_folder
-from hpckit.runs.run import Pinned, Provisions, Run
+from hpckit.runs.record import Pinned, Provisions
+from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.script.prepared import Staged, text_of_prepare
 from hpckit.spec.config import Config

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
-from hpckit.runs.run import DONE_NAME, STOP_NAME, Earlier, Record, Run
+from hpckit.runs.record import Earlier, Record
+from hpckit.runs.run import DONE_NAME, STOP_NAME, Run
 from hpckit.schedulers.base import Unconfirmed
 from hpckit.staging.thaw import make_writable
 

@@ -16,7 +16,8 @@ from hpckit.environments.finding import find_conda
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.runs.batch import make_log_folders
-from hpckit.runs.run import EVENTS_NAME, FORMAT, LOG_NAME, OWN_SCRIPT_NAME, Record, Run, secrets_file, this_host
+from hpckit.runs.record import FORMAT, Record
+from hpckit.runs.run import EVENTS_NAME, LOG_NAME, OWN_SCRIPT_NAME, Run, secrets_file, this_host
 from hpckit.schedulers.base import Unconfirmed
 from hpckit.script import quoting
 from hpckit.script.render import RunPaths, render_submitted, render_wrapper

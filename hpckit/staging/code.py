@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from hpckit.errors import InputError
 from hpckit.files import for_display
-from hpckit.runs.run import Code, Run
+from hpckit.runs.record import Code
+from hpckit.runs.run import Run
 from hpckit.runs.store import Store, Warn
 from hpckit.spec.experiment import Experiment, is_rooted, resolve_path
 from hpckit.spec.problems import BadValue, Problems

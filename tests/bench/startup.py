@@ -60,7 +60,8 @@ def main():
         for name, (settings, by_hand) in KINDS.items():
             hand, rendered, submitted = measure(Path(root), settings, by_hand)
             added = f"{rendered - hand:.0f} ms | {submitted - hand:.0f} ms"
-            print(f"| {name} | {hand:.0f} ms | {added} | {submitted / hand:.2f} |", flush=True)
+            ratio = f"{submitted / hand:.2f}" if hand >= 1 else "-"
+            print(f"| {name} | {hand:.0f} ms | {added} | {ratio} |", flush=True)
             worst = max(worst, rendered - hand, submitted - hand)
     if worst > TARGET:
         sys.exit(f"a script adds more than its target of {TARGET} ms")

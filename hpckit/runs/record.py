@@ -1,0 +1,74 @@
+"""What a run's JSON record holds. Users keep these, so keys are only ever added."""
+
+from typing import Any, TypedDict
+
+from hpckit.runs.batch import Batch
+
+FORMAT = 1
+
+
+class Code(TypedDict):
+    snapshot: str  # its folder under storage/code
+    commit: str | None
+    uncommitted: int  # files that differed from the commit
+    files: int
+    large: dict[str, list[int]]  # linked instead of frozen: size and mtime in nanoseconds
+    private: list[str]  # the large files that a job may write, and so gets a copy of
+
+
+class Pinned(TypedDict):
+    kind: str  # `model` or `dataset`
+    repo: str
+    revision: str
+    source: str
+    commit: str
+
+
+class Provisions(TypedDict):
+    """What was made ready for the job on storage."""
+
+    env: str | None  # its folder under storage/envs
+    hub: list[Pinned]
+    variables: dict[str, str]  # that lead the job to them
+    folders: list[str]  # others that it needs, relative to storage
+
+
+class Earlier(TypedDict):
+    """What a run had been through when it was last resumed. The rest of the record is about the job since."""
+
+    job_ids: list[str]
+    attempts: list[dict[str, Any]]
+    resumes: int
+
+
+class Record(TypedDict):
+    format: int
+    uuid: str
+    name: str
+    created: float
+    user: int
+    host: str
+    pid: int  # of the submit
+    scheduler: str
+    slurm_cluster: str | None  # the cluster of the machine that submitted
+    sent_to: str | None  # another cluster, reached with -M
+    job_ids: list[str]
+    project: str
+    folder: str
+    file: str | None
+    submitted_from: str
+    experiment: dict[str, Any]
+    code: Code | None
+    batch: Batch | None  # set, instead of `code`, for an existing sbatch script
+    flags: dict[str, str]  # as typed, by the experiment's key
+    assignments: list[str]  # of -s
+    rerun_of: str | None
+    after: list[str]
+    provisions: Provisions | None
+    earlier: Earlier | None
+    outcome: dict[str, Any] | None  # the final Status
+
+
+# Spelled out, because a key that a later release adds to Record will be missing from the records of this one.
+FIRST_KEYS = {"uuid", "name", "created", "user", "host", "pid", "scheduler", "slurm_cluster", "sent_to", "job_ids"}
+FIRST_KEYS |= {"project", "folder", "file", "submitted_from", "experiment", "code", "rerun_of", "after", "outcome"}
