@@ -19,6 +19,7 @@ from hpckit.runs.record import Pinned, Provisions
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.script.prepared import Staged, text_of_prepare
+from hpckit.slurm.request import read_request
 from hpckit.spec.config import Config
 from hpckit.spec.problems import BadValue
 from hpckit.spec.repos import MODELSCOPE, Repo
@@ -30,7 +31,7 @@ TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 
 def builder_for(draft: Draft, recipe: Recipe, config: Config, progress: Progress) -> Builder:
     experiment, site = draft.experiment, draft.site
-    asks_for_gpus = experiment.gpu_count or any("gpu" in f"{name}={value}" for name, value in experiment.sbatch.items())
+    asks_for_gpus = experiment.gpu_count or read_request(experiment.sbatch).total_gpus
     cuda = (site.cuda or DEFAULT_CUDA) if asks_for_gpus else None
     return Builder(
         recipe, config, list(dict.fromkeys((*site.modules, *experiment.modules))), cuda, bool(site.cuda), progress
@@ -78,6 +79,8 @@ class Provisioner:
         if key:
             self.shelf.use(key)
             self.progress.step("env", f"{self.shelf.prefix(key)}, as for {run.id}")
+            if self.experiment.gpu_count and any(self.shelf.prefix(key).glob("conda-meta/pytorch-[0-9]*cpu*")):
+                self.progress.warn("That env has the CPU build of pytorch, which cannot use the GPUs. Submit anew.")
         commits = {_identity(pin): pin["commit"] for pin in (earlier["hub"] if earlier else ())}
         for repo in self.experiment.repos:
             self.wanted.append(

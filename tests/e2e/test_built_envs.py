@@ -131,6 +131,10 @@ def test_gpus_get_the_cuda_build_even_where_the_cpu_one_is_newer(local, server, 
         local.hpckit("env", "build", *flags)
         versions.append(locked(lock)["pytorch"]["version"])
     assert versions == ["2.13", "2.10", "2.10"]
+    local.hpckit("env", "lock")
+    local.finish()
+    assert "CPU build" in local.hpckit("rerun", "--gpu", "1", env={"CUDA_VISIBLE_DEVICES": "0"}).stderr
+    local.hpckit("env", "lock", "--gpu", "1")
     local.write({"hpckit.yaml": "site: {cuda: 11.8}"})
     assert "a build of pytorch for CUDA 11.8" in local.refused("env", "build", "--gpu", "1")
     local.hpckit("env", "lock")

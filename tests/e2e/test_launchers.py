@@ -140,6 +140,15 @@ def test_the_echo_in_other_ranks_is_not_taken_for_the_fault(local, ending, code,
     assert said in message
 
 
+def test_a_rank_that_exits_on_term_is_not_taken_for_the_fault(local):
+    script = (
+        "((RANK)) && until [[ -e ready ]]; do sleep 0.1; done && exit 1; trap 'exit 85' TERM; touch ready; sleep 1h"
+    )
+    local.write({"exp.yaml": f"run: |\n  {script}\nlauncher: srun\nprocs: 2"})
+    run = local.ended(local.submit())
+    assert (run["exit_code"], "hpckit: rank 1 exited" in run["text"]) == (1, True)
+
+
 def test_the_error_of_a_lone_rank_is_not_the_launchers(local):
     local.write({"exp.yaml": "run: no-such-trainer\nlauncher: torchrun"})
     assert local.ended(local.submit())["exit_code"] == 127
