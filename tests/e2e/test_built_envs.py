@@ -79,6 +79,14 @@ def test_projects_share_an_env_and_a_lock_alone_builds_it(local, server, conda_t
     assert shell.communicate("greet; pwd")[0] == f"one\n{local.project}/other\n"
 
 
+def test_a_lock_from_elsewhere_is_installed_through_the_mirror(local, server, conda_tools):
+    lock = with_mirror(local, server, conda_tools["micromamba"])
+    local.hpckit("env", "lock")
+    text = lock.read_text().replace(f"url: {server.url}/mirror/lab\n", "url: lab\n")
+    lock.write_text(text.replace(f"{server.url}/mirror", f"{server.url}/unreachable"))
+    assert local.finish()["text"].startswith("one")
+
+
 def test_two_at_once_build_once(local, server, conda_tools):
     with_mirror(local, server, conda_tools["micromamba"])
     server.stall = "greet-1"
