@@ -1,5 +1,6 @@
 """File helpers that are safe on shared storage."""
 
+import importlib
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,11 @@ def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
 def cache_folder() -> Path:
     """For what is cheap to lose. It may not exist, or be writable."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hpckit")
+
+
+def data_folder(name: str) -> Path:
+    """One that ships with hpckit, such as `envs`. importlib.resources would find it at the cost of a dozen imports."""
+    return Path(importlib.import_module(f"hpckit.{name}").__path__[0])
 
 
 def short_hash(text: str) -> str:

@@ -12,10 +12,10 @@ from hpckit.api import Progress, explaining, submitting, tracking
 from hpckit.api.drafts import load_drafts
 from hpckit.api.planning import Options, Planner
 from hpckit.errors import InputError
+from hpckit.files import data_folder
 from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
-from hpckit.script.render import templates_folder
 from hpckit.spec.config import load_config
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
@@ -33,7 +33,7 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
     (draft,), store, hub = drafts, Store(config.storage), hub_address()
     if draft.existing:
         raise InputError(f"{file}: `doctor --job` takes an experiment file, not a script. Use -p and --gpu instead.")
-    script = (templates_folder() / "probe.sh").read_text()
+    script = (data_folder("sbatch_templates") / "probe.sh").read_text()
     host, _, port = hub.netloc.partition(":")
     address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": host, "PROBE_PORT": port or hub.scheme}
     experiment = replace(draft.experiment, name="doctor", run=script, vars={**draft.experiment.vars, **address})

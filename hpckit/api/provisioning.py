@@ -33,9 +33,7 @@ def builder_for(draft: Draft, recipe: Recipe, config: Config, progress: Progress
     experiment, site = draft.experiment, draft.site
     asks_for_gpus = experiment.gpu_count or read_request(experiment.sbatch).total_gpus
     cuda = (site.cuda or DEFAULT_CUDA) if asks_for_gpus else None
-    return Builder(
-        recipe, config, list(dict.fromkeys((*site.modules, *experiment.modules))), cuda, bool(site.cuda), progress
-    )
+    return Builder(recipe, config, site.modules_for(experiment), cuda, bool(site.cuda), progress)
 
 
 class Provisioner:

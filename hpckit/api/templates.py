@@ -1,17 +1,16 @@
 """Copying one of `trainers/` into a user's project."""
 
-import importlib
 import os
 from pathlib import Path
 
 from hpckit.errors import InputError
-from hpckit.files import for_display, write_atomically
+from hpckit.files import data_folder, for_display, write_atomically
 from hpckit.spec.problems import did_you_mean, shown
 
 
 def copy_template(name: str, folder: Path) -> list[Path]:
     """The files that were written. Nothing is, if that would replace a file of the user's."""
-    trainers = Path(importlib.import_module("hpckit.trainers").__path__[0])
+    trainers = data_folder("trainers")
     names = sorted(file.parent.name for file in trainers.glob("*/exp.yaml"))
     if name not in names:
         guess = did_you_mean(name, names)

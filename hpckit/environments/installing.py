@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from hpckit.environments.lockfile import LockFile, Package
-from hpckit.environments.sources import Requirements
+from hpckit.environments.sources import Requirements, plain_name
 from hpckit.environments.tools import Workshop
 from hpckit.errors import HpckitError, InputError
 from hpckit.script.quoting import word
@@ -35,7 +35,7 @@ def install_conda(lock: LockFile, shop: Workshop, prefix: Path, held: int) -> No
     missing = [package.name for package in conda if package.name not in present]
     if "python" in present:
         installed = _installed(shop, prefix)
-        missing += [package.name for package in pip if _plain(package.name) not in installed]
+        missing += [package.name for package in pip if plain_name(package.name) not in installed]
     if missing:
         raise HpckitError(f"The installer reported success, but the environment lacks {', '.join(missing[:8])}.")
 
@@ -47,7 +47,7 @@ def install_requirements(asked: Requirements, file: Path, shop: Workshop, prefix
     installed = _installed(shop, prefix)
     unconditional = (re.match(r"([\w.-]+)\s*($|[\[=<>!~@])", line) for line in asked.lines if ";" not in line)
     names = [match[1] for match in unconditional if match and not re.search(r"^-|\.(whl|gz|zip)$", match[1])]
-    if missing := [name for name in names if _plain(name) not in installed]:
+    if missing := [name for name in names if plain_name(name) not in installed]:
         raise HpckitError(f"pip reported success, but the environment lacks {', '.join(missing[:8])}.")
 
 
@@ -105,11 +105,7 @@ def _installed(shop: Workshop, prefix: Path) -> set[str]:
         done = shop.run("verifying", prefix / "bin/python", "-I", "-m", "pip", "list", "--format=freeze")
     if done.code:
         raise HpckitError(f"The environment was built, but its Python does not run:\n{done.tail()}")
-    return {_plain(name.partition("=")[0]) for line in done.lines for name in line.split()}
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
+    return {plain_name(name.partition("=")[0]) for line in done.lines for name in line.split()}
 
 
 def _write_variables_as_a_hook(prefix: Path) -> None:

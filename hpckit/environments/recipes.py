@@ -1,6 +1,5 @@
 """What an experiment's `conda` or `venv` is built from, and getting it built. With nothing to do, this is quick."""
 
-import importlib
 import os
 import re
 import sys
@@ -15,7 +14,7 @@ from hpckit.environments.finding import has_named_env
 from hpckit.environments.lockfile import LockFile
 from hpckit.environments.shelf import Shelf
 from hpckit.errors import InputError
-from hpckit.files import for_display, short_hash
+from hpckit.files import data_folder, for_display, short_hash
 from hpckit.progress import Progress
 from hpckit.spec.config import Config
 from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file, lock_for
@@ -37,7 +36,7 @@ def recipe_for(experiment: Experiment, folder: Path, prefers_shipped: bool = Fal
     value = experiment.conda or experiment.venv or ""
     if experiment.conda in SHIPPED:
         lock = lock_for(folder / value)
-        shipped = Path(importlib.import_module("hpckit.envs").__path__[0], f"{value}.yml")
+        shipped = data_folder("envs") / f"{value}.yml"
         return Recipe("conda", shipped, lock) if prefers_shipped or lock.exists() or not has_named_env(value) else None
     if not is_conda_file(experiment.conda) and not is_venv_file(experiment.venv):
         return None
@@ -175,6 +174,6 @@ def _check_uv_lock(file: Path) -> None:
     with suppress(tomllib.TOMLDecodeError):
         locked = file.read_text()
         for requirement in tomllib.loads(read_text(project)).get("project", {}).get("dependencies", []):
-            name = re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+            name = sources.plain_name(re.split(r"[^\w.-]", requirement.strip())[0])
             if f'name = "{name}"' not in locked:
                 raise BadValue(f"{for_display(file)} lacks {name}, which pyproject.toml asks for. Run `uv lock`.")

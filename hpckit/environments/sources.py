@@ -48,6 +48,11 @@ def this_platform() -> str:
     return f"{'osx' if sys.platform == 'darwin' else 'linux'}-{'64' if machine == 'x86_64' else machine}"
 
 
+def plain_name(name: str) -> str:
+    """A pip package's name, in the spelling by which names are compared."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
 def read_conda_source(file: Path) -> CondaSource:
     problems = Problems()
     root, raw = read_yaml(file, problems), read_text(file).split("\n")

@@ -1,7 +1,6 @@
 """Filling the templates in `sbatch_templates/`."""
 
 import functools
-import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 from jinja2.bccache import Bucket
 
-from hpckit.files import cache_folder
+from hpckit.files import cache_folder, data_folder
 from hpckit.script import quoting
 from hpckit.script.directives import as_directives, literal_pattern, options_for
 from hpckit.script.prepared import Staged, prepared_for
@@ -127,7 +126,7 @@ def _values(
         exp=experiment,
         run=run,
         unnamed=_is_named_after_the_clone(experiment, source),
-        modules=list(dict.fromkeys((*site.modules, *experiment.modules))),
+        modules=site.modules_for(experiment),
         file_name=source.file.name if source.file else "",
         subfolder=source.subfolder,
         to_project=os.path.relpath(source.project, source.folder),
@@ -167,17 +166,12 @@ class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
             super().dump_bytecode(bucket)
 
 
-def templates_folder() -> Path:
-    # importlib.resources would find the same folder, at the cost of a dozen imports.
-    return Path(importlib.import_module("hpckit.sbatch_templates").__path__[0])
-
-
 @functools.cache
 def _environment() -> jinja2.Environment:
     from hpckit import __version__
 
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(templates_folder()),
+        loader=jinja2.FileSystemLoader(data_folder("sbatch_templates")),
         bytecode_cache=_CompiledTemplates(str(cache_folder() / "templates"), f"{__version__}-{jinja2.__version__}-%s"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hpckit.spec import values
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import BadValue, Problems, shown
 from hpckit.spec.settings import unknown_key
 from hpckit.spec.yamltree import Node
@@ -34,6 +35,9 @@ class Site(NamedTuple):
     sbatch: tuple[str, ...] = ()  # a command to call instead
     secrets: str | None = None  # how they travel: `environment` or `file`. None: find out
     cuda: str | None = None  # the newest version that the nodes' drivers support
+
+    def modules_for(self, experiment: Experiment) -> list[str]:
+        return list(dict.fromkeys((*self.modules, *experiment.modules)))
 
 
 def read_site(site: Site, entries: Mapping[str, Node], is_personal: bool, problems: Problems) -> Site:
