@@ -1,6 +1,7 @@
 """Installs micromamba with py-rattler, in a process of its own: python -m ... CHANNEL PREFIX"""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -16,3 +17,4 @@ if __name__ == "__main__":
         asyncio.run(install(*sys.argv[1:]))
     except Exception as error:  # rattler's errors share no base class
         sys.exit(str(error))
+    os._exit(0)  # rattler's threads sometimes crash Python as it shuts down, which would look like a failed install
