@@ -66,3 +66,21 @@ def remove_tree(folder: Path) -> None:
 def mark_used(path: Path) -> None:
     with suppress(OSError):
         os.utime(path)
+
+
+def file_digest(path: Path) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1024**2):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def is_inside(folder: Path, path: str) -> bool:
+    """Whether writing to a path that another machine has named stays in the folder, and out of .git."""
+    parts = path.lower().split("/")
+    if "\0" in path or {"", ".", "..", ".git"} & set(parts):
+        return False
+    return Path(os.path.realpath(folder / path)).is_relative_to(os.path.realpath(folder))

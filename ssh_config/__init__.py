@@ -1,1 +1,1 @@
-"""The place for SSH configuration templates."""
+"""The SSH settings that hpckit writes, as Jinja templates."""

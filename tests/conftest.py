@@ -12,6 +12,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
+from support.laptop import Laptop  # noqa: E402
 from support.minicluster import MiniCluster  # noqa: E402
 from support.server import Server  # noqa: E402
 from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
@@ -48,6 +49,21 @@ def slurm(shared_folder):
     site = Site(_folder_in(shared_folder), "researcher", SLURM_CONF)
     yield site
     site.close()
+
+
+@pytest.fixture
+def laptop(request, slurm):
+    """A user at the test cluster's laptop, whose `ssh login` leads to `laptop.far`. No cluster is added yet."""
+    laptop = Laptop(slurm, **getattr(request, "param", {}))
+    yield laptop
+    laptop.close()
+
+
+@pytest.fixture
+def lab(laptop):
+    """The same, with that login node as the cluster `lab`."""
+    laptop.hpckit("cluster", "add", "-y", "lab", "login")
+    return laptop
 
 
 @pytest.fixture

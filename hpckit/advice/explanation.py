@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hpckit import caller
 from hpckit.advice.wording import Change, flag_for
 from hpckit.files import for_display
 from hpckit.runs.run import Run
@@ -31,11 +32,11 @@ class Subject(NamedTuple):
         if not self.run:
             return f"Job {self.job.id}"
         task = self.job.id.partition("_")[2]
-        return f"Task {task} of {self.run.id}" if task else self.run.id
+        return f"Task {task} of {self.run.label}" if task else self.run.label
 
     def command(self, verb: str) -> str:
         if self.run:
-            return f"hpckit {verb} {shlex.quote(self.run.id)}"
+            return f"hpckit {verb} {shlex.quote(self.run.label)}"
         commands = {"cancel": "scancel", "release": "scontrol release", "wait": "squeue --start -j"}
         if verb.startswith("logs") and self.job.logs:
             return f"{'tail -f' if verb == 'logs -f' else 'less'} {shlex.quote(self.job.logs[0])}"
@@ -43,6 +44,8 @@ class Subject(NamedTuple):
 
     def again(self, change: Change | None = None) -> str:
         """The command that repeats the job, with that change."""
+        if self.run and self.run.is_session:
+            return "hpckit debug" + (f" {change.as_flag()}" if change and change.has_flag else "")
         if self.run and change and not change.has_flag:
             return f"set {change.as_sbatch_option() if self.run.batch else change.as_key()}, then: {self.resubmit()}"
         if self.run:
@@ -53,11 +56,12 @@ class Subject(NamedTuple):
 
     def resubmit(self) -> str:
         """The command that submits the job afresh, for after an edit."""
-        if not self.run:
+        if not self.run or self.run.is_session:
             return self.again()
         record, file, command = self.run.record, self.run.source.file, self.run.experiment.run
         words = [for_display(file)] if file else []
         words += [word for key, text in record.get("flags", {}).items() for word in (flag_for(key), text)]
+        words += ["--cluster", caller.current.name] if caller.current and not caller.current.is_server else []
         words += [word for assignment in record.get("assignments", []) for word in ("-s", assignment)]
         rest = (
             self.run.batch["arguments"]

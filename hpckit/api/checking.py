@@ -133,6 +133,11 @@ def check_visible(draft: Draft, root: Path, problems: Problems, warn: Warn) -> N
             )
 
 
+def check_folder_visible(folder: Path, problems: Problems) -> None:
+    if local := storage.node_local_root(folder):
+        problems.add("", f"Compute nodes have a {local} of their own, so they cannot see {folder}. Move the project.")
+
+
 def where(experiment: Experiment, key: str) -> str:
     """The line or the flag behind a key, whichever way it was spelled; else the file."""
     own = experiment.where(key) if getattr(experiment, key, None) is not None else ""

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpckit import caller
 from hpckit.advice.reasons import family
 from hpckit.runs.outputs import outputs
 from hpckit.runs.record import Code, Provisions
@@ -21,10 +22,10 @@ MOST_OUTPUTS = 1000
 
 def describe(run: Run, status: Status) -> dict[str, Any]:
     return {
-        "id": run.id,
+        "id": run.label,
         "uuid": run.record["uuid"],
         "name": run.record["name"],
-        "cluster": None,  # the run is on this machine's own scheduler
+        "cluster": caller.current.name if caller.current else None,
         "partition": partition(run, status),
         "job_ids": run.all_job_ids,
         "state": status.state,
@@ -85,7 +86,7 @@ def cause(status: Status) -> str | None:
 
 def partition(run: Run, status: Status) -> str | None:
     if run.record["scheduler"] == "local":
-        return "local"
+        return caller.current.name if caller.current and caller.current.is_server else "local"
     asked: str | None = run.record["experiment"].get("partition")
     return status.partition or asked
 

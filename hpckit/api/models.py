@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hpckit.api import Progress
 from hpckit.api.clones import load_experiment
-from hpckit.api.provisioning import TOKENS
 from hpckit.errors import InputError
 from hpckit.files import for_display
 from hpckit.hub import cache
@@ -20,7 +19,7 @@ from hpckit.spec.load import Overrides
 from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source, locate
 from hpckit.spec.repos import Repo, source_name
-from hpckit.spec.secrets import optional_secrets
+from hpckit.spec.secrets import HUB_TOKENS, optional_secrets
 from hpckit.spec.units import describe_bytes
 
 if TYPE_CHECKING:
@@ -58,7 +57,10 @@ def fetch(asked: Sequence[Request], update: bool, dry_run: bool, progress: Progr
     config = valid_config()
     store, planned = Store(config.storage), []
     for repo, source, is_listed in asked:
-        fetcher, pins = Fetcher(config, optional_secrets(TOKENS, source), progress), Pins(source.project, store.root)
+        fetcher, pins = (
+            Fetcher(config, optional_secrets(HUB_TOKENS, source), progress),
+            Pins(source.project, store.root),
+        )
         commit = None if update else pins.get(repo)
         planned.append((fetcher, fetcher.look(repo, commit, may_be_old=not update), pins, is_listed))
     if not dry_run:

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,7 @@ from hpckit.api.drafts import Draft, load_drafts, redraft
 from hpckit.api.tracking import statuses
 from hpckit.errors import InputError
 from hpckit.runs.lookup import find_run
-from hpckit.runs.record import Code, Provisions
+from hpckit.runs.record import Code, Provisions, Session
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.schedulers import choose
@@ -29,7 +30,8 @@ from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.secrets import find_secrets
 from hpckit.spec.site import Site
 from hpckit.staging import code as staging
-from hpckit.staging.gaps import describe_gaps
+from hpckit.staging.gaps import describe_gaps, some
+from hpckit.staging.inputs import input_paths
 from hpckit.staging.listing import Listing
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ class Plan(NamedTuple):
     provisions: Provisions | None = None
     rerun_of: str | None = None
     resumed: Run | None = None  # the ended run whose folder the job continues in
+    session: Session | None = None
 
 
 def plan_submit(
@@ -70,6 +73,8 @@ def plan_rerun(typed: str | None, overrides: Overrides, options: Options, resume
     config, problems = valid_config(), Problems()
     store = Store(config.storage)
     run = find_run(store, typed)
+    if run.is_session:
+        raise InputError(f"{run.id} is a debug session, which has no frozen code. Start another with `hpckit debug`.")
     if resume and not (status := statuses(store, [run], progress)[run.id]).finished:
         raise InputError(f"{run.id} is still {status.state}, and only an ended run can resume. Wait, or cancel it.")
     if resume and "name" in overrides.keys:
@@ -122,6 +127,17 @@ class Planner:
             plan = plan._replace(provisions=provisioner.provide_again(run, self.store.code(code["snapshot"])))
         return plan._replace(code=code, rerun_of=run.id)
 
+    def plan_session(self, draft: Draft, session: Session) -> Plan:
+        plan = self._check(draft, is_frozen=True)
+        if provisioner := self._provisioner(plan):
+            with self.problems.at(draft.experiment.where("venv") or draft.experiment.where("conda")):
+                provisioner.look()
+        if plan.scheduler.name != LOCAL and self.options.check and not self._nodes_are_here():
+            checking.check_folder_visible(draft.source.folder, self.problems)
+        self._finish_checks([plan])
+        plan = plan._replace(launch=plan.launch._replace(salloc=draft.site.debug == "salloc"), session=session)
+        return plan._replace(provisions=provisioner.provide() if provisioner else None)
+
     def _provisioner(self, plan: Plan) -> "Provisioner | None":
         if not needs_staging(plan.draft.experiment):
             return None
@@ -134,7 +150,7 @@ class Planner:
         for index, draft in drafts.items():
             experiment, source = draft.experiment, draft.source
             may_be_missing = experiment.prepare and self.options.dry_run
-            inputs[index] = staging.input_paths(experiment, source, Problems() if may_be_missing else self.problems)
+            inputs[index] = input_paths(experiment, source, Problems() if may_be_missing else self.problems)
         self.problems.raise_if_any()
         listings = {index: Listing(draft.source, inputs[index], self.store.root) for index, draft in drafts.items()}
         for index, listing in listings.items() if self.options.check else ():
@@ -165,6 +181,8 @@ class Planner:
                 problems.add(
                     "--after", f"{other.id} is in another queue than this job would be. Use `hpckit wait` first."
                 )
+        if name == LOCAL and experiment.partition:  # a server's name means nothing on the server
+            experiment = replace(experiment, partition=LOCAL)
         draft = draft._replace(experiment=scheduler.check(experiment, problems))
         if name == LOCAL:
             draft = draft._replace(site=Site())
@@ -200,7 +218,7 @@ class Planner:
     def _freeze(self, plan: Plan, listing: Listing, secrets: dict[str, str]) -> Code:
         experiment, source, dry_run = plan.draft.experiment, plan.draft.source, self.options.dry_run
         code = staging.freeze(experiment, listing, self.store, secrets, dry_run, self.progress.warn)
-        live = f"; read live: {', '.join(sorted(listing.inputs))}" if listing.inputs else ""
+        live = f"; read live: {some(sorted(listing.inputs))}" if listing.inputs else ""
         self.progress.step("code", f"{describe_code(code)}, {'to be frozen' if dry_run else 'frozen'}{live}")
         for gap in describe_gaps(experiment, source, listing, code["private"]):
             self.progress.warn(gap)

@@ -14,8 +14,9 @@ from hpckit.processes import Finished, run_tool
 from hpckit.schedulers.environment import job_environment
 from hpckit.script.prepared import FOLDER, Staged, scripts_of_prepare, variables_of_prepare
 from hpckit.script.render import render_in_environment
-from hpckit.spec.experiment import resolve_path
+from hpckit.spec.problems import BadValue
 from hpckit.spec.secrets import searchable
+from hpckit.staging.inputs import find_input
 
 
 def own_folder(draft: Draft) -> Path:
@@ -60,7 +61,7 @@ def run_prepare(
     # One stamp for each command, not for each setting: a run with other vars may have overwritten this one's files.
     stamp = own_folder(draft) / f"prepare-{short_hash(command)}"
     with locks.exclusive(stamp.with_suffix(".lock"), lambda: progress.status("waiting for another `prepare`")):
-        has_inputs = all(resolve_path(path, source.folder).exists() for path in experiment.inputs or ())
+        has_inputs = all(_exists(path, source.folder) for path in experiment.inputs or ())
         if not force and has_inputs and stamp.exists() and stamp.read_text() == settings:
             progress.step("data", "`prepare` has run before")
             return
@@ -69,3 +70,10 @@ def run_prepare(
         if code := run_in_environment(draft, staged(), command, secrets, progress.output).code:
             raise HpckitError(f"{experiment.where('prepare')}: `prepare` exited with code {code}. Its output is above.")
         write_atomically(stamp, settings)
+
+
+def _exists(typed: str, folder: Path) -> bool:
+    try:
+        return bool(find_input(typed, folder, most_matches=1))
+    except BadValue:
+        return False

@@ -23,10 +23,8 @@ from hpckit.slurm.request import read_request
 from hpckit.spec.config import Config
 from hpckit.spec.problems import BadValue
 from hpckit.spec.repos import MODELSCOPE, Repo
-from hpckit.spec.secrets import optional_secrets
+from hpckit.spec.secrets import HUB_TOKENS, optional_secrets
 from hpckit.spec.units import describe_bytes
-
-TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 
 
 def builder_for(draft: Draft, recipe: Recipe, config: Config, progress: Progress) -> Builder:
@@ -44,7 +42,7 @@ class Provisioner:
     ) -> None:
         self.draft, self.config, self.secrets, self.dry_run, self.progress = draft, config, secrets, dry_run, progress
         self.experiment, self.source, self.shelf = draft.experiment, draft.source, Shelf(config.storage)
-        tokens = optional_secrets(TOKENS, draft.source) if self.experiment.repos else {}
+        tokens = optional_secrets(HUB_TOKENS, draft.source) if self.experiment.repos else {}
         self.fetcher, self.pins = Fetcher(config, tokens, progress), Pins(draft.source.project, config.storage)
         self.builder: Builder | None = None
         self.wanted: list[Wanted] = []

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from hpckit import interrupts
+from hpckit import caller, interrupts
 from hpckit.api.describing import staged
 from hpckit.api.planning import Plan
 from hpckit.environments.finding import find_conda
@@ -20,7 +20,7 @@ from hpckit.runs.record import FORMAT, Record
 from hpckit.runs.run import EVENTS_NAME, LOG_NAME, OWN_SCRIPT_NAME, Run, secrets_file, this_host
 from hpckit.schedulers.base import Unconfirmed
 from hpckit.script import quoting
-from hpckit.script.render import RunPaths, render_submitted, render_wrapper
+from hpckit.script.render import RunPaths, render_session, render_submitted, render_wrapper
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.project import TREE_NAME, find_project
 from hpckit.staging.runtime import runtime_folder
@@ -30,11 +30,12 @@ def preview(plan: Plan) -> tuple[str, str]:
     """The id and the script that a submit would have now."""
     name = plan.draft.experiment.name
     folder = plan.resumed.dir if plan.resumed else plan.store.runs / f"{name}-{plan.store.last_number(name) + 1}"
-    return folder.name, _script(plan, folder, create=False)
+    return caller.qualified(folder.name), _script(plan, folder, create=False)
 
 
 def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None], is_newest: bool = True) -> None:
     """`on_submitted` hears of every job that is queued, even if Ctrl-C comes in between."""
+    caller.release_project()
     for plan in plans:
         with interrupts.deferred() as interrupted:
             run = _submit(plan, interrupted)
@@ -59,7 +60,7 @@ def _submit(plan: Plan, interrupted: threading.Event) -> Run:
             run.secrets_file.parent.mkdir(0o700, exist_ok=True)
             lines = [f"export {name}={quoting.word(value)}\n" for name, value in plan.launch.secrets.items()]
             write_atomically(run.secrets_file, "".join(lines), mode=0o600)
-        if interrupted.is_set():
+        if interrupted.is_set() or (caller.current and plan.store.is_withdrawn(caller.current.request)):
             raise KeyboardInterrupt
         plan.scheduler.submit(run, plan.launch, interrupted)
     return run
@@ -116,6 +117,8 @@ def _record(plan: Plan) -> Record:
         after=[run.id for run in plan.launch.after],
         provisions=plan.provisions,
         earlier=None,
+        session=plan.session,
+        request=caller.current.request if caller.current else None,
         outcome=None,
     )
 
@@ -125,25 +128,28 @@ def _script(plan: Plan, folder: Path, create: bool) -> str:
     if existing:
         command = [*existing.interpreter, str(folder / OWN_SCRIPT_NAME), *existing.batch["arguments"]]
         return render_wrapper(folder, EVENTS_NAME, existing.batch["file_name"], existing.header, command)
-    assert plan.code
     paths = RunPaths(
         id=folder.name,
         dir=folder,
         log=folder / LOG_NAME,
         events_name=EVENTS_NAME,
-        code=plan.store.code(plan.code["snapshot"]),
+        code=plan.store.code(plan.code["snapshot"]) if plan.code else None,
         runtime=runtime_folder(plan.store.root, create),
         project=_live_project(source.project),
-        private=plan.code["private"],
+        private=plan.code["private"] if plan.code else (),
         secrets=secrets_file(folder) if _secrets_need_a_file(plan) else None,
         conda=find_conda() if experiment.conda else None,
         is_resumed=bool(plan.resumed),
         staged=staged(plan.store.root, plan.provisions) if plan.provisions else None,
     )
+    if plan.session:
+        return render_session(experiment, source, site, paths, plan.session["idle"])
     return render_submitted(experiment, source, site, paths)
 
 
 def _secrets_need_a_file(plan: Plan) -> bool:
+    if plan.launch.salloc:
+        return False
     return bool(plan.launch.secrets) and not plan.scheduler.carries_secrets(plan.draft.experiment, plan.draft.site)
 
 

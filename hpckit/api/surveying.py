@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hpckit import caller
 from hpckit.advice.availability import Supply, by_partition, fits_now, supplies
 from hpckit.advice.fit import obstacles
 from hpckit.advice.wording import choices, describe_limit
@@ -11,6 +12,7 @@ from hpckit.api import Progress
 from hpckit.api.describing import timestamp
 from hpckit.api.tracking import open_store
 from hpckit.errors import HpckitError, InputError
+from hpckit.schedulers.choose import is_local, open_scheduler
 from hpckit.slurm.cluster import Cluster, load_cluster
 from hpckit.slurm.details import waiting_jobs
 from hpckit.slurm.nodes import Node, list_nodes
@@ -25,6 +27,7 @@ _MOST_TRIALS = 8  # each costs the controller a round of scheduling
 
 class Survey:
     def __init__(self, partition: str | None) -> None:
+        partition = LOCAL if is_local(partition) else partition
         self.is_local = partition == LOCAL or not has_slurm()
         self.cluster: Cluster | None = None
         if self.is_local:
@@ -74,7 +77,6 @@ class Survey:
         from hpckit.advice.check import lasting_refusal, next_maintenance
         from hpckit.api.drafts import load_drafts
         from hpckit.schedulers.base import Launch
-        from hpckit.schedulers.choose import open_scheduler
         from hpckit.slurm.request import read_request
         from hpckit.spec.config import load_config
         from hpckit.spec.load import Overrides
@@ -125,7 +127,7 @@ class Survey:
             limit for limit in limits if limit.resource.startswith(("jobs", "gres/gpu" if supply.gpu_type else "cpu"))
         )
         return {
-            "partition": name,
+            "partition": caller.current.name if caller.current and caller.current.is_server else name,
             **supply._asdict(),
             "is_default": bool(partition and partition.is_default),
             "state": partition.state if partition else None,

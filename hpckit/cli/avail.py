@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, resource_options, typed_keys
 
 
@@ -9,6 +10,7 @@ from hpckit.cli.options import json_option, resource_options, typed_keys
 @click.option("--by-node", is_flag=True, help="A row for each node.")
 @resource_options
 @json_option
+@places.on_default_host
 def avail(by_node: bool, as_json: bool, **flags: Any) -> None:
     """Show which GPUs are free, or where a request would start soonest.
 

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, override_options, overrides
 from hpckit.errors import InputError
 
@@ -11,6 +12,8 @@ from hpckit.errors import InputError
 @click.argument("files", metavar="[FILE]...", nargs=-1, type=click.Path(path_type=Path, readable=False))
 @override_options
 @json_option
+@places.skip_data_option
+@places.on_host_of_files("files")
 def check(files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Say whether a job could start, without submitting it.
 

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, resource_options, typed_keys
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
@@ -13,6 +14,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 @click.option("--job", is_flag=True, help="Also send a short job, with FILE's resources and environment if given.")
 @resource_options
 @json_option
+@places.on_host_of_files("file", sends_data=False)
 def doctor(file: Path | None, job: bool, as_json: bool, **flags: Any) -> None:
     """Check the set-up, and give a fix for each fault.
 

@@ -1,8 +1,8 @@
-import os
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import F, json_option, overrides, yes_option
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def env() -> None:
 @env.command()
 @_which
 @json_option
+@places.on_host_of_files("typed", sends_data=False)
 def lock(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
     """Solve an environment file anew, and write its lock beside it."""
     from hpckit.api import environments
@@ -44,6 +45,7 @@ def lock(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
 @env.command()
 @_which
 @json_option
+@places.on_host_of_files("typed", sends_data=False)
 def build(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
     """Build an environment under storage, and print its folder."""
     from hpckit.api import environments
@@ -55,6 +57,7 @@ def build(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
 
 @env.command("list")
 @json_option
+@places.on_default_host
 def list_(as_json: bool) -> None:
     """List the environments that are built."""
     from hpckit.api import environments
@@ -71,20 +74,26 @@ def list_(as_json: bool) -> None:
         output.print_table([["ENV", "KIND", "SIZE", "LAST USED", "BUILT FROM"], *rows])
 
 
-@env.command()
+class _TakesACommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = list(args)
+        rest = super().parse_args(ctx, args)
+        typed, command = ctx.params["typed"], ctx.params["command"] or ()
+        if words[-len(command) - 2 :][:2] == ["--", typed]:  # click took the command's first word for FILE
+            ctx.params |= {"typed": "exp.yaml", "command": (typed, *command)}
+        return rest
+
+
+@env.command(cls=_TakesACommand)
 @_which
 @click.argument("command", metavar="[-- CMD...]", nargs=-1)
+@places.on_host_of_files("typed", sends_data=False)
 def shell(typed: str, command: tuple[str, ...], yes: bool, **flags: Any) -> None:
-    """Open a shell in an environment, on this machine, or run a command in it."""
-    import sys
-
+    """Open a shell in an environment, or run a command in it."""
     from hpckit.api import environments
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, hand_over
 
-    if sys.argv[-len(command) - 2 :][:2] == ["--", typed]:  # click took the command's first word for FILE
-        typed, command = "exp.yaml", (typed, *command)
-    argv, variables = environments.shell(typed, overrides(flags), command, output.Terminal(yes))
-    os.execvpe(argv[0], argv, variables)
+    hand_over(*environments.shell(typed, overrides(flags), command, Terminal(yes)))
 
 
 def _described(built: "BuiltEnv") -> dict[str, Any]:

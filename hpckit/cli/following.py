@@ -1,6 +1,5 @@
 """Waiting for runs at a terminal, with or without their logs."""
 
-import sys
 from collections.abc import Sequence
 
 import click
@@ -8,6 +7,7 @@ import click
 from hpckit.advice.reasons import family
 from hpckit.api import tracking
 from hpckit.cli import output
+from hpckit.cli.terminal import write_bytes
 from hpckit.runs.logs import LogReader
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -30,7 +30,7 @@ def wait_for(
                     log.path = run.log
                 for block in log.new_bytes():
                     if len(runs) > 1 and printed is not run:
-                        click.echo(f"{chr(10) if printed else ''}==> {run.id} <==", err=err)
+                        click.echo(f"{chr(10) if printed else ''}==> {run.label} <==", err=err)
                     printed = run
                     write_bytes(block, err)
     except KeyboardInterrupt:
@@ -38,12 +38,6 @@ def wait_for(
             click.echo(f"\nStopped watching. To end the job too: {output.command_for('cancel', *unfinished)}", err=True)
         raise
     return known
-
-
-def write_bytes(block: bytes, err: bool = False) -> None:
-    stream = (sys.stderr if err else sys.stdout).buffer
-    stream.write(block)
-    stream.flush()
 
 
 def exit_by_outcome(runs: Sequence[Run], known: tracking.Statuses, just_ended: Sequence[Run]) -> None:
@@ -60,4 +54,4 @@ def _explain_wait(run: Run, status: Status, terminal: output.Terminal) -> None:
     is_requeue_delay = status.reason == "BeginTime" and run.experiment.requeue  # the log tells of that
     if status.state == "PENDING" and status.reason and not is_requeue_delay:
         fix = output.command_for("release" if status.reason == "JobHeldUser" else "why", run)
-        terminal.step("queue", f"{run.id} {family(status.reason)[1]} ({status.reason}). Try: {fix}")
+        terminal.step("queue", f"{run.label} {family(status.reason)[1]} ({status.reason}). Try: {fix}")

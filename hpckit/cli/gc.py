@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ _KINDS = ("code", "env", "model", "dataset", "tables", "view", "cache")
 @click.option("-y", "--yes", is_flag=True, help="Remove it without asking.")
 @click.option("--dry-run", is_flag=True, help="Only show.")
 @json_option
+@places.on_default_host
 def gc(older_than: str, kinds: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
     """Show what old code, envs and models take, and remove them.
 

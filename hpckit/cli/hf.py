@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import assignment_option, json_option, overrides
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def hf() -> None:
 @click.option("--dry-run", is_flag=True, help="List the files and their sizes; fetch nothing.")
 @assignment_option
 @json_option
+@places.on_host_of_files("typed", sends_data=False)
 def fetch(typed: tuple[str, ...], local_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Fetch repositories into the cache.
 
@@ -97,6 +99,7 @@ def _print(wanted: "Wanted", local_dir: Path | None, dry_run: bool) -> None:
 
 @hf.command("list")
 @json_option
+@places.on_default_host
 def list_(as_json: bool) -> None:
     """List what the cache holds, with sizes and last use."""
     from hpckit.api import models
@@ -123,6 +126,7 @@ def list_(as_json: bool) -> None:
 @click.argument("typed", metavar="FILE|FOLDER|MODEL")
 @click.option("-o", "--out", metavar="DIR", type=click.Path(path_type=Path, file_okay=False), help="Write it there.")
 @json_option
+@places.on_host_of_model
 def convert(typed: str, out: Path | None, as_json: bool) -> None:
     """Turn .bin weights into safetensors, running no pickled code.
 

@@ -12,8 +12,11 @@ from hpckit.cli.options import json_option
 @click.option("--template", metavar="NAME", help="Copy a trainer with its exp.yaml: finetune, gpt or hello.")
 @click.option("--storage", metavar="DIR", help="Keep runs and frozen code in DIR from now on.")
 @click.option("-y", "--yes", is_flag=True, help="Ask nothing, and take the storage that is proposed.")
+@click.option("--cluster", metavar="NAME", help="The cluster that --storage is on. Else it is on this machine.")
 @json_option
-def init(folder: Path, template: str | None, storage: str | None, yes: bool, as_json: bool) -> None:
+def init(
+    folder: Path, template: str | None, storage: str | None, cluster: str | None, yes: bool, as_json: bool
+) -> None:
     """Write an exp.yaml to start from.
 
     One that exists is left as it is. If storage is not set yet, it proposes big shared storage instead of
@@ -30,14 +33,15 @@ def init(folder: Path, template: str | None, storage: str | None, yes: bool, as_
     from hpckit.spec.config import user_file
 
     copied = [] if template is None else templates.copy_template(template, folder)
-    proposal = None if storage else starting.proposed_storage()
+    far_root = _storage_on(cluster, storage, yes) if cluster else None
+    proposal = None if storage or far_root else starting.proposed_storage()
     if proposal and (yes or (sys.stdin.isatty() and not as_json and _agrees(proposal))):
         storage, proposal = str(proposal), None
-    if storage:
+    if storage and not far_root:
         starting.set_storage(storage)
-    root, file = tracking.open_store().root, folder / "exp.yaml"
+    root, file = far_root or tracking.open_store().root, folder / "exp.yaml"
     created = file in copied or starting.write_starter(file)
-    lines = starting.shell_lines()
+    lines = [] if far_root else starting.shell_lines()
     if as_json:
         print_json(
             {
@@ -60,6 +64,18 @@ def init(folder: Path, template: str | None, storage: str | None, yes: bool, as_
     click.echo(
         f"Next: {'read exp.yaml' if template else 'check its `run` line'}, then: hpckit submit {shlex.quote(str(file))}"
     )
+
+
+def _storage_on(cluster: str, storage: str | None, yes: bool) -> str | None:
+    from hpckit.api.routing import named_host
+    from hpckit.cli.cluster import set_up
+    from hpckit.cli.places import errand_for
+    from hpckit.spec.config import valid_config
+
+    if not (host := named_host(config := valid_config(), cluster)):
+        return None
+    errand = errand_for(config, host, {"yes": yes})
+    return str(errand.run(set_up, storage=storage, is_server=host.is_server, agrees=yes)["storage"])
 
 
 def _agrees(proposal: Path) -> bool:

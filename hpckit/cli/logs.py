@@ -1,5 +1,6 @@
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, run_argument
 
 _MOST_JSON_BYTES = 10 * 1024**2
@@ -11,6 +12,7 @@ _MOST_JSON_BYTES = 10 * 1024**2
 @click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start with the last N lines.")
 @click.option("--rank", metavar="N", type=click.IntRange(min=0), help="Only what this rank of a launcher printed.")
 @json_option
+@places.on_host_of_runs
 def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as_json: bool) -> None:
     """Print a run's log.
 
@@ -24,6 +26,7 @@ def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as
     """
     from hpckit.api import tracking
     from hpckit.cli import following, output
+    from hpckit.cli.terminal import write_bytes
 
     if follow and as_json:
         raise click.UsageError("--json prints once, so it cannot follow. Use `hpckit wait` first.")
@@ -47,6 +50,6 @@ def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as
             content += block
             if len(content) > _MOST_JSON_BYTES:
                 raise click.UsageError("--json gives at most 10 MB of a log. Add --tail N, or read the file.")
-        output.print_json({"id": run.id, "log": str(run.log), "text": content.decode(errors="replace")})
+        output.print_json({"id": run.label, "log": str(run.log), "text": content.decode(errors="replace")})
     for block in reader.new_bytes() if not as_json else ():
-        following.write_bytes(block)
+        write_bytes(block)

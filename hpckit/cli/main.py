@@ -3,6 +3,8 @@
 import importlib
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -11,10 +13,11 @@ from hpckit import __version__
 from hpckit.errors import HpckitError, explain_os_error
 
 COMMANDS = (
-    *("init", "doctor", "avail"),
+    *("init", "cluster", "doctor", "avail"),
     *("submit", "check", "render", "rerun"),
     *("ps", "show", "logs", "wait", "why", "release", "cancel"),
-    *("prepare", "env", "hf", "gc"),
+    *("debug", "attach", "results"),
+    *("sync", "prepare", "env", "hf", "gc"),
     "completion",
 )
 
@@ -40,18 +43,24 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with errors_as_messages():
             return super().invoke(ctx)
-        except HpckitError as error:
-            click.echo(str(error), err=True)
-            ctx.exit(error.exit_code)
-        except BrokenPipeError:
-            raise  # click ends quietly
-        except OSError as error:
-            click.echo(explain_os_error(error), err=True)
-            ctx.exit(1)
-        except KeyboardInterrupt:
-            ctx.exit(130)
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except HpckitError as error:
+        click.echo(str(error), err=True)
+        raise click.exceptions.Exit(error.exit_code) from None
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except OSError as error:
+        click.echo(explain_os_error(error), err=True)
+        raise click.exceptions.Exit(1) from None
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(130) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -66,6 +75,8 @@ def hpckit() -> None:
       hpckit logs -f                 follow it
       hpckit why                     see why it waits or died
       hpckit ps                      see all your runs
+      hpckit debug --gpu 1           open a shell on a GPU node
+      hpckit cluster add lab HOST    do all this from your laptop
     """
 
 

@@ -14,7 +14,25 @@ _KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Ask nothing, and agree to what would be asked.")
+cluster_option = click.option(
+    "--cluster", metavar="NAME", envvar="HPCKIT_CLUSTER", help="A cluster from the config, or `local` for this machine."
+)
 assignment_option = click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var.")
+
+
+class CommandAfterDashes(click.Command):
+    """click drops `--`, and with it the difference between arguments and a command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        try:
+            rest = super().parse_args(ctx, args[:cut])
+        except click.NoSuchOption as error:
+            if not any(word.endswith((".py", ".sh")) for word in args[:cut]):
+                raise
+            ctx.fail(f"No such option: {error.option_name}. A command and its own flags go after `--`.")
+        ctx.params["command"] = tuple(args[cut + 1 :])
+        return rest
 
 
 def _decorated(command: F, *options: Callable[[F], F]) -> F:

@@ -1,18 +1,18 @@
 """Printing: results to stdout, progress and warnings to stderr."""
 
 import functools
-import json
 import shlex
 import time
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from hpckit.api.describing import cause, describe
 from hpckit.cli.terminal import Terminal as Terminal
 from hpckit.cli.terminal import Warnings as Warnings
+from hpckit.cli.terminal import print_json as print_json
 from hpckit.runs.run import Run
 from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment
@@ -27,10 +27,6 @@ _COLOURS = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPL
 def print_explanation(explanation: "Explanation", err: bool = False) -> None:
     lines = [explanation.message, *(f"  | {line}" for line in explanation.excerpt), f"Try: {explanation.advice}"]
     click.echo("\n".join(lines), err=err)
-
-
-def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
 
 
 def print_runs(runs: Sequence[Run], known: Mapping[str, Status], as_json: bool) -> None:
@@ -75,7 +71,7 @@ def detail(status: Status) -> str:
 def summary(run: Run, status: Status) -> str:
     """Such as `dit-1  FAILED after 14m 02s (exit code 1)`."""
     took = f" {'after' if status.finished else 'for'} {elapsed(status)}" if elapsed(status) else ""
-    return f"{run.id}  {state(status)}{took}" + (f" ({detail(status)})" if detail(status) else "")
+    return f"{run.label}  {state(status)}{took}" + (f" ({detail(status)})" if detail(status) else "")
 
 
 def attempt_lines(attempts: Sequence[Attempt]) -> str:
@@ -134,4 +130,4 @@ def resources(experiment: Experiment) -> str:
 
 
 def command_for(verb: str, *runs: Run) -> str:
-    return f"hpckit {verb} {shlex.join(run.id for run in runs)}"
+    return f"hpckit {verb} {shlex.join(run.label for run in runs)}"

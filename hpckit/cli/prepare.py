@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, override_options, overrides, yes_option
 
 
@@ -12,6 +13,8 @@ from hpckit.cli.options import json_option, override_options, overrides, yes_opt
 @click.option("--force", is_flag=True, help="Run the `prepare` command even if nothing has changed.")
 @yes_option
 @json_option
+@places.skip_data_option
+@places.on_host_of_files("file")
 def prepare(file: Path, force: bool, yes: bool, as_json: bool, **flags: Any) -> None:
     """Build the env and fetch models and data, without submitting.
 

@@ -1,17 +1,22 @@
 import sys
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
-from hpckit.cli.options import json_option
+from hpckit.cli.options import cluster_option, json_option
 
 
 @click.command()
 @click.option("-a", "--all", "everything", is_flag=True, help="Every run, however long ago it ended.")
 @click.option("-w", "--watch", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
+@cluster_option
 @json_option
-def ps(everything: bool, watch: bool, as_json: bool) -> None:
+def ps(everything: bool, watch: bool, cluster: str | None, as_json: bool) -> None:
     """List unfinished runs, and the last ten to end.
+
+    It covers this machine and every cluster, unless one is named.
 
     \b
     Examples:
@@ -19,42 +24,41 @@ def ps(everything: bool, watch: bool, as_json: bool) -> None:
       hpckit ps --watch
       hpckit ps -a --json
     """
-    from hpckit.api import tracking
-    from hpckit.api.describing import describe
-    from hpckit.cli import output, tables
+    from hpckit.cli import listings, output
+    from hpckit.cli.terminal import Terminal, Warnings, print_json
 
-    store, terminal = tracking.open_store(), output.Terminal()
     if watch and as_json:
         raise click.UsageError("--json prints once, so it cannot watch.")
     if watch:
-        _watch(everything)
+        warnings = Warnings()
+        _watch(listings.watch_everywhere(cluster, everything, warnings), warnings.lines)
         return
-    listed = tracking.list_runs(store, everything, terminal)
+    listing = listings.list_everywhere(cluster, everything, as_json, Terminal())
     if as_json:
-        output.print_json([describe(run, status) for run, status in listed])
-    elif not listed:
-        click.echo("No runs yet. Start one with `hpckit submit`.", err=True)
-    else:
-        output.print_table(tables.runs(listed))
-        if not everything and sum(status.finished for _, status in listed) >= tracking.RECENTLY_ENDED:
+        print_json([row["shown"] for row in listing.rows])
+    elif listing.rows:
+        output.print_table([listings.HEADER, *(row["shown"] for row in listing.rows)])
+        if listing.is_cut:
             click.echo("For runs that ended earlier: hpckit ps -a", err=True)
+    elif listing.is_whole:
+        click.echo("No runs yet. Start one with `hpckit submit`.", err=True)
 
 
-def _watch(everything: bool) -> None:
+def _watch(tables: Iterator[list[dict[str, Any]]], warnings: list[str]) -> None:
     """On a terminal the table is redrawn in place. Elsewhere it is printed whenever a state changes."""
     import shutil
 
-    from hpckit.api import tracking
-    from hpckit.cli import output, tables
+    from hpckit.cli.listings import HEADER
+    from hpckit.cli.output import table_lines
 
-    printed, warnings = None, output.Warnings()
-    for listed in tracking.watch_list(tracking.open_store(), everything, warnings):
-        header, *rows = output.table_lines(tables.runs(listed))
+    printed = None
+    for listed in tables:
+        header, *rows = table_lines([HEADER, *(row["shown"] for row in listed)])
         if sys.stdout.isatty():
-            footer = ["", *warnings.lines[-3:], f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this."]
+            footer = ["", *warnings[-3:], f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this."]
             room = max(1, shutil.get_terminal_size().lines - len(footer) - 2)
             # Home, each line cleared to its end, and the rest of the screen cleared: no flicker. Long lines are cut.
             click.echo("\x1b[H\x1b[?7l" + "\x1b[K\n".join([header, *rows[-room:], *footer]) + "\x1b[J\x1b[?7h")
-        elif printed != (states := ([(run.id, status) for run, status in listed], list(warnings.lines))):
+        elif printed != (states := ([(row["uuid"], row["status"]) for row in listed], list(warnings))):
             printed = states
-            click.echo("\n".join([header, *rows, *warnings.lines, ""]))
+            click.echo("\n".join([header, *rows, *warnings, ""]))

@@ -6,10 +6,12 @@ from typing import Any
 
 import click
 
+from hpckit import caller
 from hpckit.api import submitting, tracking
 from hpckit.api.describing import describe, partition
 from hpckit.api.planning import Options, Plan
 from hpckit.cli import following, output
+from hpckit.cli.terminal import write_bytes
 from hpckit.errors import HpckitError, InputError, explain_os_error
 from hpckit.runs.logs import LogReader
 from hpckit.runs.run import Run
@@ -24,6 +26,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
     def announce(run: Run) -> None:
         runs.append(run)
+        caller.tell("queued", {run.id: run.record["created"]})
         terminal.step("log" if run.batch else "output", str(run.log if run.batch else run.workdir))
         click.echo(_queued(run, flags["hold"], hint=not waits), err=as_json)
 
@@ -45,6 +48,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
             output.print_json([describe(run, Status("PENDING")) for run in runs])
         raise _with_tally(error, runs) from None
 
+    caller.tell("submitted")
     store = plans[0].store
     if waits:
         logs = [LogReader(run.log, offset=seen.get(run.log, 0)) for run in runs] if flags["follow"] else []
@@ -61,7 +65,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
 def _queued(run: Run, held: bool, hint: bool) -> str:
     where, asked = partition(run, Status("PENDING")), output.resources(run.experiment)
-    line = f"{run.id}  job {run.job_id}" + (f" on {where}" if where else "") + (f": {asked}." if asked else ".")
+    line = f"{run.label}  job {run.job_id}" + (f" on {where}" if where else "") + (f": {asked}." if asked else ".")
     if run.record["after"]:
         line += f" It starts after {', '.join(run.record['after'])}."
     if hint and held:
@@ -76,13 +80,13 @@ def _print_previews(plans: Sequence[Plan], as_json: bool) -> None:
             [{"id": id_, "name": plan.draft.experiment.name, "text": text} for plan, id_, text in previews]
         )
     else:
-        following.write_bytes(os.fsencode("\n".join(text for _, _, text in previews)))
+        write_bytes(os.fsencode("\n".join(text for _, _, text in previews)))
     click.echo("This was a dry run. Nothing was submitted.", err=True)
 
 
 def _with_tally(error: BaseException, runs: Sequence[Run]) -> BaseException:
     """The error, with a line on what is in the queue all the same."""
-    tally = f"Already queued: {', '.join(run.id for run in runs)}." if runs else "Nothing was submitted."
+    tally = f"Already queued: {', '.join(run.label for run in runs)}." if runs else "Nothing was submitted."
     if isinstance(error, KeyboardInterrupt):
         click.echo(f"Interrupted. {tally}", err=True)
         return error

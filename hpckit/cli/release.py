@@ -1,11 +1,13 @@
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, run_argument
 
 
 @click.command()
 @run_argument(many=True)
 @json_option
+@places.on_host_of_runs
 def release(typed: tuple[str, ...], as_json: bool) -> None:
     """Let runs that were submitted with --hold start.
 

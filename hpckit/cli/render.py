@@ -12,6 +12,7 @@ from hpckit.cli.options import override_options, overrides
 @click.option("-o", "--output", "out", metavar="OUT", type=click.Path(path_type=Path), help="Write the script to OUT.")
 @click.option("--check", is_flag=True, help="Write nothing; exit 1 if OUT is not what would be written.")
 @override_options
+@click.option("--cluster", hidden=True, expose_value=False)  # the script is the same for every cluster
 def render(file: Path, out: Path | None, check: bool, **flags: Any) -> None:
     """Make an sbatch script to commit, that runs without hpckit.
 

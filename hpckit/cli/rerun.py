@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import launch_options, override_options, overrides, run_argument
 
 
@@ -10,6 +11,7 @@ from hpckit.cli.options import launch_options, override_options, overrides, run_
 @click.option("--resume", is_flag=True, help="Continue in the ended run's folder, with its checkpoints.")
 @override_options
 @launch_options
+@places.on_host_of_runs
 def rerun(typed: str | None, resume: bool, **flags: Any) -> None:
     """Repeat a run, with the code that was frozen for it.
 

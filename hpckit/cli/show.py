@@ -4,6 +4,7 @@ import time
 
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, run_argument
 
 _MOST_OUTPUTS = 10
@@ -12,6 +13,7 @@ _MOST_OUTPUTS = 10
 @click.command()
 @run_argument()
 @json_option
+@places.on_host_of_runs
 def show(typed: str | None, as_json: bool) -> None:
     """Show a run's state, settings and outputs.
 

@@ -3,31 +3,17 @@ from typing import Any
 
 import click
 
-from hpckit.cli.options import launch_options, override_options, overrides
-
-_COMMAND = "hpckit.command"
-
-
-class _KeepsCommandApart(click.Command):
-    """click drops `--`, and with it the difference between files and a command."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        cut = args.index("--") if "--" in args else len(args)
-        ctx.meta[_COMMAND] = args[cut + 1 :]
-        try:
-            return super().parse_args(ctx, args[:cut])
-        except click.NoSuchOption as error:
-            if not any(word.endswith((".py", ".sh")) for word in args[:cut]):
-                raise
-            ctx.fail(f"No such option: {error.option_name}. A command and its own flags go after `--`.")
+from hpckit.cli import places
+from hpckit.cli.options import CommandAfterDashes, launch_options, override_options, overrides
 
 
-@click.command(cls=_KeepsCommandApart)
+@click.command(cls=CommandAfterDashes)
 @click.argument("files", metavar="[FILE]... [-- CMD...]", nargs=-1, type=click.Path(path_type=Path, readable=False))
 @override_options
 @launch_options
-@click.pass_context
-def submit(ctx: click.Context, /, files: tuple[Path, ...], **flags: Any) -> None:
+@places.skip_data_option
+@places.on_host_of_files("files")
+def submit(files: tuple[Path, ...], command: tuple[str, ...], **flags: Any) -> None:
     """Freeze the code and queue a job.
 
     Takes experiment files (exp.yaml if none is named), sbatch scripts, or a command after `--`. Every file is
@@ -44,6 +30,5 @@ def submit(ctx: click.Context, /, files: tuple[Path, ...], **flags: Any) -> None
     from hpckit.api.planning import plan_submit
     from hpckit.cli.queueing import queue
 
-    command = ctx.meta[_COMMAND]
     files = files or (() if command else (Path("exp.yaml"),))
     queue(lambda options, progress: plan_submit(files, command, overrides(flags), options, progress), flags)

@@ -1,32 +1,13 @@
-"""The tables of `ps` and `avail`."""
+"""The tables of `avail`."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
-from hpckit.api.describing import partition
 from hpckit.cli import output
-from hpckit.runs.run import Run
-from hpckit.runs.status import Status
 from hpckit.spec.units import describe_bytes, describe_duration
 
 Row = dict[str, Any]
 Table = Sequence[Sequence[str]]
-
-
-def runs(listed: Sequence[tuple[Run, Status]]) -> Table:
-    return [("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "DETAIL")] + [
-        (
-            run.id,
-            output.state(status),
-            output.elapsed(status),
-            partition(run, status) or "",
-            run.job_id or "",
-            f"{output.span(time.time() - run.record['created'])} ago",
-            output.detail(status) or ("" if status.finished else status.nodes or ""),
-        )
-        for run, status in listed
-    ]
 
 
 def partitions(rows: Sequence[Row]) -> Table:

@@ -1,10 +1,15 @@
-"""Progress, on stderr."""
+"""The terminal: progress on stderr, raw output, and handing it to another program."""
 
+import json
 import os
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
 
 import click
+
+from hpckit import caller
 
 _QUIET_SECONDS = 15  # between status lines, where they cannot replace each other
 
@@ -31,7 +36,7 @@ class Terminal:
     def status(self, text: str) -> None:
         line = "".join(character for character in f"...    {text}" if character.isprintable())
         if sys.stderr.isatty():
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            width = columns(sys.stderr)
             if not self._has_status:  # so that an error does not land on the same line
                 click.get_current_context().call_on_close(self.clear)
             click.echo(f"\r{line[: width - 1]}\x1b[K", nl=False, err=True)
@@ -51,6 +56,8 @@ class Terminal:
 
     def confirm(self, question: str) -> bool:
         self.clear()
+        if caller.current and not self.agrees:
+            return caller.current.confirm(question)
         return self.agrees or (sys.stdin.isatty() and click.confirm(question, err=True))
 
 
@@ -67,3 +74,31 @@ class Warnings(Terminal):
     def warn(self, text: str) -> None:
         if text not in self.lines:
             self.lines.append(text)
+
+
+def is_interactive() -> bool:
+    return caller.current.is_interactive if caller.current else sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def columns(stream: TextIO) -> int:
+    if caller.current:
+        return caller.current.columns
+    return (stream.isatty() and os.get_terminal_size(stream.fileno()).columns) or 80
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def write_bytes(block: bytes, err: bool = False) -> None:
+    stream = (sys.stderr if err else sys.stdout).buffer
+    stream.write(block)
+    stream.flush()
+
+
+def hand_over(argv: Sequence[str], variables: Mapping[str, str]) -> None:
+    """End with another program on the user's terminal, wherever that is."""
+    if caller.current:
+        caller.current.tell("shell", [argv, os.getcwd()])
+    else:
+        os.execvpe(argv[0], list(argv), variables)

@@ -1,11 +1,13 @@
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, run_argument
 
 
 @click.command()
 @run_argument(many=True)
 @json_option
+@places.on_host_of_runs
 def wait(typed: tuple[str, ...], as_json: bool) -> None:
     """Wait for runs to end.
 

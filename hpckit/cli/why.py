@@ -1,11 +1,13 @@
 import click
 
+from hpckit.cli import places
 from hpckit.cli.options import json_option, run_argument
 
 
 @click.command()
 @run_argument()
 @json_option
+@places.on_host_of_runs
 def why(typed: str | None, as_json: bool) -> None:
     """Say why a job waits or died, and what to try.
 
@@ -24,7 +26,7 @@ def why(typed: str | None, as_json: bool) -> None:
     if as_json:
         run, job = subject.run, subject.job
         output.print_json(
-            {"id": run.id if run else None, "job_id": job.id or None, "state": job.state, **explanation._asdict()}
+            {"id": run.label if run else None, "job_id": job.id or None, "state": job.state, **explanation._asdict()}
         )
     else:
         output.print_explanation(explanation)

@@ -11,8 +11,9 @@ import yaml
 from hpckit.environments.lockfile import LockFile
 from hpckit.environments.pip_solving import solve_pip
 from hpckit.environments.sources import CondaSource, this_platform
-from hpckit.environments.tools import Workshop, need_package
+from hpckit.environments.tools import Workshop
 from hpckit.errors import InputError
+from hpckit.extras import need_package
 from hpckit.files import for_display, write_atomically
 from hpckit.processes import Finished, without_passwords
 
@@ -20,7 +21,7 @@ _HEADER = "# Locked by hpckit from {name}, with conda-lock and uv. Commit it. To
 
 
 def write_lock(source: CondaSource, file: Path, target: Path, cuda: str | None, shop: Workshop) -> LockFile:
-    need_package("conda_lock", "conda-lock uv", "Locking an environment")
+    need_package("conda_lock", "conda-lock uv", "Locking an environment", shop.progress)
     specs = source.conda + [name for name in ("python", "pip") if source.pip.lines and not _asks(source.conda, name)]
     lock = _solve(source, specs, file, cuda, shop)
     # With CUDA on offer, the solver still prefers a CPU build if that is newer.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit import locks
+from hpckit import caller, locks
 from hpckit.environments import sources
 from hpckit.environments.finding import has_named_env
 from hpckit.environments.lockfile import LockFile
@@ -118,6 +118,7 @@ class Builder:
             cuda = self.cuda or (None if before == "none" or anew else before)
             with workshop(self.config, self.modules, self.progress) as shop:
                 lock = write_lock(self.source, self.recipe.file, self.recipe.lock, cuda, shop)
+        caller.send_home(lock.path)
         self.progress.step("env", f"{self.label} locked for {f'CUDA {cuda}' if cuda else 'CPUs'}. Commit it.")
         return lock
 

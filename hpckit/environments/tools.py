@@ -15,6 +15,7 @@ from pathlib import Path
 from hpckit import locks
 from hpckit.environments.finding import find_conda
 from hpckit.errors import HpckitError, InputError
+from hpckit.extras import SHARED_PROGRAMS, need_package
 from hpckit.processes import Finished, run_tool
 from hpckit.progress import Progress
 from hpckit.script.render import render_modules
@@ -94,7 +95,7 @@ class Workshop:
                 "No conda, mamba or micromamba was found. Add one to PATH or to `modules`, "
                 f"or pass -y to install micromamba in {own}."
             )
-        need_package("rattler", "py-rattler", "Installing micromamba")
+        need_package("rattler", "py-rattler", "Installing micromamba", self.progress)
         channel = f"{self.conda_mirror}/conda-forge" if self.conda_mirror else "conda-forge"
         with locks.exclusive(own.with_suffix(".lock"), lambda: None) as lock:
             if not own.exists():
@@ -106,10 +107,12 @@ class Workshop:
         return str(own / "bin" / "micromamba")
 
     def uv(self) -> str:
-        beside = shutil.which("uv", path=os.path.dirname(sys.executable))
-        if tool := beside or shutil.which("uv", path=self.environment.get("PATH")):
-            return tool
-        raise InputError(f"This needs uv. Install it: {sys.executable} -m pip install uv")
+        path = os.pathsep.join(
+            [os.path.dirname(sys.executable), str(SHARED_PROGRAMS), self.environment.get("PATH", "")]
+        )
+        if not shutil.which("uv", path=path):
+            need_package("uv", "uv", "This", self.progress)
+        return shutil.which("uv", path=path) or "uv"
 
 
 @contextmanager
@@ -117,13 +120,6 @@ def workshop(config: Config, modules: Sequence[str], progress: Progress) -> Iter
     (scratch := config.storage / "cache" / "tmp").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         yield Workshop(config, modules, Path(folder), progress)
-
-
-def need_package(module: str, packages: str, purpose: str) -> None:
-    import importlib.util
-
-    if not importlib.util.find_spec(module):
-        raise InputError(f"{purpose} needs more packages. Install them: {sys.executable} -m pip install {packages}")
 
 
 def _with_modules(modules: Sequence[str]) -> dict[str, str]:

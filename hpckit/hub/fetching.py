@@ -75,4 +75,4 @@ class Fetcher:
             return True
 
     def _remote(self, repo: Repo) -> Remote:
-        return open_remote(repo, self.config, self.secrets)
+        return open_remote(repo, self.config, self.secrets, self.progress)

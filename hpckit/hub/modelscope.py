@@ -4,24 +4,18 @@ import hashlib
 import logging
 import re
 import shutil
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from modelscope_hub import HubApi, errors
+
 from hpckit.errors import HpckitError, InputError
 from hpckit.hub.cache import File
 from hpckit.hub.remote import Unreachable
 from hpckit.spec.repos import Repo
-
-try:
-    from modelscope_hub import HubApi, errors
-except ImportError:
-    raise InputError(
-        f"`source: modelscope` needs its client. Install it: {sys.executable} -m pip install modelscope-hub"
-    ) from None
 
 
 class ModelScope:

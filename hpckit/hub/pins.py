@@ -4,20 +4,20 @@ import json
 import re
 from pathlib import Path
 
-from hpckit import locks
+from hpckit import caller, locks
 from hpckit.errors import InputError
 from hpckit.files import for_display, short_hash, write_atomically
+from hpckit.spec.env_files import PINS_NAME
 from hpckit.spec.repos import Repo
 from hpckit.spec.text import read_text
 
-FILE_NAME = "hpckit.lock"
 FORMAT = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class Pins:
     def __init__(self, project: Path, storage: Path) -> None:
-        self.file, self._turn = project / FILE_NAME, storage / "cache" / "locks" / short_hash(str(project))
+        self.file, self._turn = project / PINS_NAME, storage / "cache" / "locks" / short_hash(str(project))
 
     def get(self, repo: Repo) -> str | None:
         return repo.branch if COMMIT.fullmatch(repo.branch) else self._read().get(_key(repo))
@@ -29,6 +29,7 @@ class Pins:
         with locks.exclusive(self._turn, lambda: None):
             content = {"format": FORMAT, "pins": self._read() | {_key(repo): commit}}
             write_atomically(self.file, json.dumps(content, indent=2, sort_keys=True) + "\n")
+        caller.send_home(self.file)
         return True
 
     def _read(self) -> dict[str, str]:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Protocol
 
 from hpckit.errors import HpckitError
+from hpckit.extras import need_package
 from hpckit.hub.cache import File
+from hpckit.progress import Progress
 from hpckit.spec.config import Config
 from hpckit.spec.repos import MODELSCOPE, Repo
 
@@ -26,8 +28,9 @@ class Remote(Protocol):
         """Complete `partial`, going on from what it has."""
 
 
-def open_remote(repo: Repo, config: Config, secrets: Mapping[str, str]) -> Remote:
+def open_remote(repo: Repo, config: Config, secrets: Mapping[str, str], progress: Progress) -> Remote:
     if repo.source == MODELSCOPE:
+        need_package("modelscope_hub", "modelscope-hub", "`source: modelscope`", progress)
         from hpckit.hub.modelscope import ModelScope
 
         return ModelScope(repo, secrets.get("MODELSCOPE_API_TOKEN"))

@@ -3,9 +3,11 @@
 import shlex
 from pathlib import Path
 
+from hpckit import caller
 from hpckit.errors import InputError
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
+from hpckit.spec.experiment import LOCAL
 from hpckit.spec.problems import did_you_mean, shown
 from hpckit.spec.project import RECORD_NAME, find_project
 
@@ -18,6 +20,7 @@ def find_run(store: Store, typed: str | None) -> Run:
     """By id, name, job id or folder. With None, the newest run of the project that the user is in."""
     if typed is None:
         return _newest_here(store)
+    typed = typed.removeprefix(f"{caller.current.name if caller.current else LOCAL}:")
     if "/" in typed:
         folder = Path(typed).resolve()
         matches = _open(store, folder.name) if folder.parent == store.runs.resolve() else []
@@ -57,7 +60,8 @@ def _newest_here(store: Store) -> Run:
         {str(folder) for folder in here.parents if folder != Path.home()} if not (here / ".git").exists() else set()
     )
     for run in reversed(store.load(store.ids(), _ignore)):
-        if str(here) in (run.record["project"], run.record["submitted_from"]) or run.record["project"] in around:
+        is_from_here = str(here) in (run.record["project"], run.record["submitted_from"])
+        if (is_from_here or run.record["project"] in around) and not run.is_session:
             return run
     raise InputError("This project has no runs yet. Submit one, or name one from `hpckit ps -a`.")
 

@@ -41,6 +41,12 @@ class Earlier(TypedDict):
     resumes: int
 
 
+class Session(TypedDict):
+    """What makes a run a debug session."""
+
+    idle: int  # seconds after which it ends by itself; 0 for never
+
+
 class Record(TypedDict):
     format: int
     uuid: str
@@ -66,6 +72,8 @@ class Record(TypedDict):
     after: list[str]
     provisions: Provisions | None
     earlier: Earlier | None
+    session: Session | None
+    request: str | None  # the call from another machine that submitted it
     outcome: dict[str, Any] | None  # the final Status
 
 

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from hpckit import caller
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.runs.batch import Batch, find_logs
@@ -24,8 +25,10 @@ EVENTS_NAME = "hpckit-events"
 OWN_SCRIPT_NAME = "hpckit-script"
 STOP_NAME = "hpckit-stop"
 DONE_NAME = "hpckit-done"
+KEYS_NAME = "hpckit-keys"
 OWN_NAMES = re.compile(
-    r"work|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|thawed|launch\.sh|ending|failed)"
+    r"work|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|thawed|launch\.sh|ending|failed"
+    r"|keys)"
 )
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
@@ -57,6 +60,15 @@ class Run:
 
     def save(self) -> None:
         write_atomically(self.dir / RECORD_NAME, json.dumps(self.record, indent=1) + "\n")
+
+    @property
+    def label(self) -> str:
+        """The id as the user is to see it: to a caller on another machine, with this host's name in front."""
+        return caller.qualified(self.id)
+
+    @property
+    def is_session(self) -> bool:
+        return bool(self.record.get("session"))
 
     @property
     def script(self) -> Path:
@@ -107,6 +119,8 @@ class Run:
 
     @property
     def workdir(self) -> Path:
+        if self.is_session:
+            return self.source.folder
         return self.start_dir if self.batch else self.tree / self.source.subfolder
 
     @property

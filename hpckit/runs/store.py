@@ -8,6 +8,8 @@ local/             locks of the local scheduler
 envs/KEY/          built environments
 hub/               the Hub cache, unless the user has another; tables/ and views/ are made from it
 clones/            what `hpckit prepare` has staged for committed scripts
+projects/KEY/      the copy of a project that another machine sends
+hosts/NAME/        what this machine remembers of a host
 cache/, tools/     package caches, and programs that hpckit installed
 counters/NAME      the last N of each name, so that the number of a deleted run is not used again
 index/             shortcuts that are rebuilt when missing
@@ -106,6 +108,13 @@ class Store:
         with suppress(OSError):
             return os.fsdecode((self._newest / short_hash(project)).read_bytes())
         return None
+
+    def withdraw_request(self, request: str) -> None:
+        (folder := self.root / "index" / "withdrawn").mkdir(parents=True, exist_ok=True)
+        (folder / short_hash(request)).touch()
+
+    def is_withdrawn(self, request: str) -> bool:
+        return (self.root / "index" / "withdrawn" / short_hash(request)).exists()
 
     def _ensure_recent(self) -> None:
         if self.runs.is_dir() and not self._recent.is_dir():

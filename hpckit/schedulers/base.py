@@ -24,6 +24,7 @@ class Launch(NamedTuple):
     site: Site = Site()
     options: Mapping[str, str | bool] = {}  # for sbatch's command line, where they overrule the script
     folder: str | None = None  # to submit from
+    salloc: bool = False  # allocate with salloc, not with sbatch
 
 
 class Scheduler(Protocol):

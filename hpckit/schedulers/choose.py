@@ -1,5 +1,6 @@
 """Picking the scheduler for an experiment or a run."""
 
+from hpckit import caller
 from hpckit.errors import HpckitError
 from hpckit.runs.store import Store, Warn
 from hpckit.schedulers.base import Scheduler
@@ -8,8 +9,13 @@ from hpckit.spec.experiment import LOCAL
 from hpckit.spec.problems import BadValue, shown
 
 
+def is_local(partition: str | None) -> bool:
+    """Whether the local scheduler is asked for. A GPU server is, by whatever name the caller knows it."""
+    return partition == LOCAL or bool(caller.current and caller.current.is_server)
+
+
 def name_for(partition: str | None) -> str:
-    if partition == LOCAL:
+    if is_local(partition):
         return LOCAL
     if has_slurm():
         return "slurm"

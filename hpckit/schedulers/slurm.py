@@ -14,8 +14,10 @@ from hpckit.runs.store import Warn
 from hpckit.schedulers.base import Launch, Unconfirmed
 from hpckit.schedulers.environment import job_environment
 from hpckit.schedulers.slurm_states import adopt, matched_statuses, matches, own_account, tag, without_slurm
+from hpckit.script.directives import options_for
 from hpckit.slurm import jobs
 from hpckit.slurm.commands import SlurmError
+from hpckit.slurm.interactive import salloc
 from hpckit.slurm.sbatch import Reply, Trial, drops_variables, read_trial, sbatch, sbatch_command
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.experiment import Experiment
@@ -76,7 +78,11 @@ class SlurmScheduler:
         if sent_to:
             run.record["sent_to"] = str(sent_to)
             run.save()
-        reply = _sbatch([*arguments, str(run.script)], launch, launch.secrets, interrupted)
+        if launch.salloc:
+            asked = {"job-name": run.record["name"], **options_for(run.experiment, launch.site), "chdir": str(run.dir)}
+            reply = salloc(asked, arguments, run.script, run.log, job_environment(launch.secrets) | _routing())
+        else:
+            reply = _sbatch([*arguments, str(run.script)], launch, launch.secrets, interrupted)
         job_id, named = reply.job or (self._search(run, reply, interrupted), run.record["sent_to"])
         run.record["job_ids"] = [job_id]
         run.record["sent_to"] = None if named == self.cluster else named
@@ -184,11 +190,14 @@ class SlurmScheduler:
 
 
 def _sbatch(arguments: list[str], launch: Launch, variables: Mapping[str, str], interrupted: threading.Event) -> Reply:
-    # Sites with several clusters route jobs this way. sbatch then names the cluster, and the run records it.
-    routing = {name: os.environ[name] for name in ("SLURM_CLUSTERS",) if name in os.environ}
     options = [f"--{name}" if value is True else f"--{name}={value}" for name, value in launch.options.items()]
     command = [*sbatch_command(launch.site.sbatch), "--parsable", *options, *arguments]
-    return sbatch(command, job_environment(variables) | routing, launch.folder, interrupted)
+    return sbatch(command, job_environment(variables) | _routing(), launch.folder, interrupted)
+
+
+def _routing() -> dict[str, str]:
+    """Sites with several clusters route jobs this way. sbatch then names the cluster, and the run records it."""
+    return {name: os.environ[name] for name in ("SLURM_CLUSTERS",) if name in os.environ}
 
 
 def _refusal(reply: Reply) -> HpckitError:

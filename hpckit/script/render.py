@@ -32,7 +32,7 @@ class RunPaths(NamedTuple):
     dir: Path
     log: Path
     events_name: str
-    code: Path
+    code: Path | None  # a debug session has none
     runtime: Path
     project: Path  # the live one
     private: Sequence[str]  # linked files of which the job gets a copy
@@ -60,10 +60,21 @@ def render_submitted(experiment: Experiment, source: Source, site: Site, run: Ru
     return _fill("job.sh.j2", _values(experiment, source, site, run, run.staged) | {"directives": directives})
 
 
+def render_session(experiment: Experiment, source: Source, site: Site, run: RunPaths, idle: int) -> str:
+    places = {"chdir": str(run.dir), "output": literal_pattern(str(run.log))}
+    directives = as_directives({"job-name": experiment.name, **options_for(experiment, site), **places})
+    has_env = experiment.conda or experiment.venv or site.modules_for(experiment)
+    kept = ["PATH", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "VIRTUAL_ENV"] if has_env else []
+    kept += ["CUDA_VISIBLE_DEVICES", *experiment.vars, *experiment.env, *(run.staged.variables if run.staged else ())]
+    own = {"directives": directives, "idle": idle, "folder": source.folder, "kept": kept, "site": site}
+    own |= {"sshd_config": (data_folder("ssh_config") / "sshd.conf").read_text()}
+    return _fill("session.sh.j2", _values(experiment, source, site, run, run.staged) | own)
+
+
 def render_in_environment(
     experiment: Experiment, source: Source, site: Site, staged: Staged, command: str | tuple[str, ...]
 ) -> str:
-    """Bash that runs a command on this machine, in the experiment's live folder, with its environment and variables."""
+    """Bash that runs a command in the experiment's live folder, with its environment and variables."""
     alone = replace(experiment, run=command, setup=None, launcher=None)
     values = _values(alone, source, site, None, staged)
     start = f"set -eo pipefail\ncd {quoting.word(str(source.folder))}\n"

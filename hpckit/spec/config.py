@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from hpckit import caller
 from hpckit.spec import values
 from hpckit.spec.experiment import is_rooted, resolve_path
+from hpckit.spec.hosts import SECTIONS, Host, read_hosts
 from hpckit.spec.problems import BadValue, Problems, shown
 from hpckit.spec.settings import KEYS, mapping, unknown_key
 from hpckit.spec.site import Site, read_site
@@ -17,8 +19,7 @@ SYSTEM_FILE = Path("/etc/hpckit/config.yaml")
 PROJECT_FILE_NAME = "hpckit.yaml"
 DEFAULT_STORAGE = "~/.local/share/hpckit"
 MIRRORS = ("conda", "pip", "hub")
-_PERSONAL = ("storage", "mirrors", "hub_cache")
-_NOT_YET = ("clusters", "partitions")
+_PERSONAL = ("storage", "mirrors", "hub_cache", *SECTIONS)
 
 
 class Defaults(NamedTuple):
@@ -35,6 +36,12 @@ class Config(NamedTuple):
     defaults: tuple[Defaults, ...]
     mirrors: Mapping[str, str]  # by a name in MIRRORS. One may hold a password
     hub_cache: Path | None
+    hosts: Mapping[str, Host]
+
+    def for_a_host(self) -> dict[str, Any]:
+        """The settings that hold on a host too, unless the user's config there says otherwise."""
+        layers = [[str(layer.file), layer.entries, layer.site] for layer in self.defaults]
+        return {"defaults": layers, "mirrors": self.mirrors}
 
 
 def user_file() -> Path:
@@ -45,10 +52,21 @@ def load_config(problems: Problems) -> Config:
     """The machine's and the user's settings."""
     storage, defaults = Node(DEFAULT_STORAGE, "storage"), []
     mirrors: dict[str, str] = {}
+    hosts: dict[str, Host] = {}
     hub_cache = None
     for file in (SYSTEM_FILE, user_file()):
+        if caller.current and file != SYSTEM_FILE:
+            mirrors |= caller.current.settings["mirrors"]
+            defaults += [
+                Defaults(Path(f), _nodes(own), _nodes(site)) for f, own, site in caller.current.settings["defaults"]
+            ]
         entries = _read(file, (*_PERSONAL, "defaults", "site"), problems)
         mirrors |= _mirrors(entries["mirrors"], problems) if "mirrors" in entries else {}
+        for section in (section for section in SECTIONS if section in entries):
+            for name, host in read_hosts(section, entries[section], problems).items():
+                if name in hosts and hosts[name].section != section:
+                    problems.add(entries[section].where, f"{name} is both a cluster and a partition. Rename one.")
+                hosts[name] = host
         if node := entries.get("hub_cache"):
             with problems.at(node.where):
                 hub_cache = None if node.is_null else storage_path(values.line(node), "hub_cache")
@@ -61,7 +79,7 @@ def load_config(problems: Problems) -> Config:
     with problems.at(storage.where):
         # The shell has expanded a variable's value already, so a `$` that is left in it is text.
         folder = _checked(Path(values.line(storage)).expanduser()) if override else storage_path(values.line(storage))
-    return Config(folder, storage.where != "storage", tuple(defaults), mirrors, hub_cache)
+    return Config(folder, storage.where != "storage", tuple(defaults), mirrors, hub_cache, hosts)
 
 
 def valid_config() -> Config:
@@ -98,6 +116,10 @@ def _checked(storage: Path) -> Path:
     return storage
 
 
+def _nodes(entries: Mapping[str, Any]) -> dict[str, Node]:
+    return {key: Node.from_json(node) for key, node in entries.items()}
+
+
 def _mirrors(section: Node, problems: Problems) -> dict[str, str]:
     """No message quotes a value, which may hold a password."""
     found = {}
@@ -128,7 +150,7 @@ def _read(file: Path, allowed: tuple[str, ...], problems: Problems) -> dict[str,
         elif key in KEYS:
             problems.add(node.where, f"`{key}` is an experiment's key. Move it under `defaults:`.")
         else:
-            problems.add(node.where, unknown_key(key, allowed, _NOT_YET))
+            problems.add(node.where, unknown_key(key, allowed, ()))
     return entries
 
 

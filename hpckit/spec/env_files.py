@@ -10,6 +10,7 @@ from hpckit.spec.yamltree import Node
 # The files in envs/. Spelled out, so that reading an experiment lists no folder.
 SHIPPED = ("cpu", "imagegen", "llm", "rl")
 LOCK_ENDING = ".conda-lock.yml"
+PINS_NAME = "hpckit.lock"
 
 
 def is_conda_file(value: str | None) -> bool:

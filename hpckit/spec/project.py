@@ -7,6 +7,7 @@ from typing import NamedTuple
 # A run's folder holds both. They are named here because a job may submit from its own working tree.
 RECORD_NAME = "hpckit-run.json"
 TREE_NAME = "work"
+SYNCED_NAME = ".hpckit-synced.json"  # beside the copy of a project that another machine has sent
 
 
 class Source(NamedTuple):
@@ -34,4 +35,10 @@ def find_project(folder: Path) -> Path:
             break
         if os.path.lexists(parent / ".git") or (parent.name == TREE_NAME and (parent.parent / RECORD_NAME).exists()):
             return parent
+        if is_synced(parent):
+            return parent
     return folder
+
+
+def is_synced(folder: Path) -> bool:
+    return folder.parent.parent.name == "projects" and os.path.exists(folder.with_name(SYNCED_NAME))

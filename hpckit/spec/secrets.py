@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hpckit import caller
 from hpckit.files import for_display
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
@@ -13,13 +14,15 @@ from hpckit.spec.project import Source
 from hpckit.spec.settings import MAPPINGS
 from hpckit.spec.text import read_text
 
+HUB_TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 # A shorter value, such as `1` or `admin`, turns up in other text by chance.
 MIN_SEARCHED_LENGTH = 8
 
 
 def find_secrets(experiment: Experiment, source: Source, problems: Problems, required: bool = True) -> dict[str, str]:
     """Each secret's value: from the environment, else `.env` beside the file, else `.env` in the project."""
-    found = {name: os.environ[name] for name in experiment.secrets if os.environ.get(name)}
+    given = {**os.environ, **(caller.current.secrets if caller.current else {})}
+    found = {name: given[name] for name in experiment.secrets if given.get(name)}
     notes = ""
     for folder in dict.fromkeys((source.folder, source.project)):
         file = folder / ".env"

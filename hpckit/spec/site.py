@@ -35,6 +35,8 @@ class Site(NamedTuple):
     sbatch: tuple[str, ...] = ()  # a command to call instead
     secrets: str | None = None  # how they travel: `environment` or `file`. None: find out
     cuda: str | None = None  # the newest version that the nodes' drivers support
+    debug: str = "salloc"  # what allocates a debug session: `salloc` or `sbatch`
+    debug_ssh: str | None = None  # how its alias reaches the node: `jump` or `srun`. None: find out
 
     def modules_for(self, experiment: Experiment) -> list[str]:
         return list(dict.fromkeys((*self.modules, *experiment.modules)))
@@ -58,6 +60,8 @@ def _read(key: str, node: Node) -> str | tuple[str, ...]:
         return _one_of(_option(values.word(node)), GPU_OPTIONS)
     if key == "secrets":
         return _one_of(values.word(node), ("environment", "file"))
+    if key in ("debug", "debug_ssh"):
+        return _one_of(values.word(node), ("salloc", "sbatch") if key == "debug" else ("jump", "srun"))
     if key == "cuda":
         if not (version := re.fullmatch(r"([0-9]{2})(\.[0-9]+)?(\.[0-9]+)?", values.word(node))):
             raise BadValue("write the CUDA version that nvidia-smi shows on a GPU node, such as 12.4.")

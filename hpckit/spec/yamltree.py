@@ -7,7 +7,7 @@ built from the parser's events instead, and each key's reader decides what its t
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -26,6 +26,15 @@ class Node(NamedTuple):
     plain: bool = False  # typed without quotes
     folded: tuple[str, ...] = ()  # the lines as typed, if YAML joined several into this text
     glued: bool = False  # a comma with no space after it ended this text, which may have been meant to go on
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Node":
+        value, where, plain, folded, glued = stored
+        if isinstance(value, dict):
+            value = {key: cls.from_json(item) for key, item in value.items()}
+        elif isinstance(value, list):
+            value = [cls.from_json(item) for item in value]
+        return cls(value, where, plain, tuple(folded), glued)
 
     @property
     def is_null(self) -> bool:

@@ -5,38 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from hpckit.errors import InputError
-from hpckit.files import for_display
 from hpckit.runs.record import Code
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store, Warn
-from hpckit.spec.experiment import Experiment, is_rooted, resolve_path
-from hpckit.spec.problems import BadValue, Problems
-from hpckit.spec.project import Source
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.secrets import searchable
-from hpckit.staging.listing import DEFAULT_INPUTS, Listing
+from hpckit.staging.listing import Listing
 from hpckit.staging.mentions import may_be_written
 from hpckit.staging.snapshot import Freezer, is_intact
-
-
-def input_paths(experiment: Experiment, source: Source, problems: Problems) -> set[str]:
-    """The inputs that are inside the project, relative to it."""
-    if experiment.inputs is None:
-        usual = [folder / name for folder in (source.project, source.folder) for name in DEFAULT_INPUTS]
-        found = [path for path in usual if os.path.isdir(path) and not source.folder.is_relative_to(path)]
-        return {os.path.relpath(path, source.project) for path in found}
-    paths = set()
-    for typed in experiment.inputs:
-        with problems.at(experiment.where("inputs")):
-            path = resolve_path(typed, source.folder)
-            if not os.path.exists(path):
-                raise BadValue(f"the input {for_display(path)} does not exist. Make it, or take it off the list.")
-            if source.folder.is_relative_to(path):
-                raise BadValue(f"the input {typed} holds the experiment itself. Name the data inside it.")
-            if path.is_relative_to(source.project):
-                paths.add(os.path.relpath(path, source.project))
-            elif not is_rooted(typed):
-                raise BadValue(f"the input {typed} is outside the project. Have the program use its full path.")
-    return paths
 
 
 def private_files(experiment: Experiment, listing: Listing) -> list[str]:

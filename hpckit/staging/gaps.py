@@ -20,39 +20,44 @@ def describe_gaps(experiment: Experiment, source: Source, listing: Listing, priv
     sized = {path: f"{path} ({describe_bytes(status.st_size)})" for path, status in sorted(listing.large.items())}
     if shared := [text for path, text in sized.items() if path not in private]:
         yield (
-            f"Large files are linked, not frozen: {_some(shared)}. Jobs share them with your project, "
+            f"Large files are linked, not frozen: {some(shared)}. Jobs share them with your project, "
             "so add any that a job writes to .gitignore."
         )
     if private:
         yield (
-            f"Large files are linked, not frozen: {_some([sized[path] for path in private])}. These look like outputs, "
+            f"Large files are linked, not frozen: {some([sized[path] for path in private])}. These look like outputs, "
             "so each job works on a copy. To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
         )
     # The command seldom names these, yet the program is likely to read them.
     if hollow := [
         p for p in listing.emptied if os.path.basename(p) in DEFAULT_INPUTS or os.path.islink(source.project / p)
     ]:
-        yield f"Ignored, so empty in the job: {_some(sorted(hollow))}. If the job reads one, list it under `inputs`."
+        yield f"Ignored, so empty in the job: {some(sorted(hollow))}. If the job reads one, list it under `inputs`."
     if listing.live_code:
-        yield f"Code under `inputs` is read live, not frozen: {_some(listing.live_code)}."
+        yield f"Code under `inputs` is read live, not frozen: {some(listing.live_code)}."
     if re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):
         yield "This installs the job's copy of the project into an env that outlives the job. Install it once, by hand."
     if listing.live_links:
-        yield f"Links that leave the frozen code stay live, and jobs share them: {_some(sorted(listing.live_links))}."
+        yield f"Links that leave the frozen code stay live, and jobs share them: {some(sorted(listing.live_links))}."
     yield from _named_but_left_out(experiment, source, listing)
     yield from _live_installs(experiment, source, listing)
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
 
 
-def _named_but_left_out(experiment: Experiment, source: Source, listing: Listing) -> Iterator[str]:
+def named_words(experiment: Experiment) -> list[str]:
+    """What in the command and its variables could be a path."""
     whole = [*experiment.vars.values(), *experiment.env.values()]
     whole += () if isinstance(experiment.run, str) else experiment.run
     words = re.findall(r"""[^\s"'=:,;|&<>()]+""", "\n".join([experiment.command_text, *whole]))
-    for word in list(dict.fromkeys(words + whole))[:500]:
+    return list(dict.fromkeys(words + whole))[:500]
+
+
+def _named_but_left_out(experiment: Experiment, source: Source, listing: Listing) -> Iterator[str]:
+    for word in named_words(experiment):
         live = os.path.normpath(os.path.join(source.folder, word))
         path = os.path.relpath(live, source.project)
         inside = path.split("/")[0] != ".."
@@ -87,7 +92,7 @@ def _live_installs(experiment: Experiment, source: Source, listing: Listing) -> 
             yield "`run` replaces PYTHONPATH, so the editable install would import live code. Set it under `env`."
             return
     if live:
-        yield f"Editable installs outside the frozen code stay live: {_some(sorted(live))}."
+        yield f"Editable installs outside the frozen code stay live: {some(sorted(live))}."
 
 
 def _editable_targets(experiment: Experiment, source: Source) -> Iterator[str]:

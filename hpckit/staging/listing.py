@@ -10,21 +10,23 @@ from itertools import islice
 from pathlib import Path
 
 from hpckit.errors import InputError
-from hpckit.spec.project import Source
+from hpckit.spec.project import Source, is_synced
 from hpckit.spec.units import describe_bytes
 from hpckit.staging.git import Checkout, TooManyFiles, read_checkout
 from hpckit.staging.mentions import SOURCE_SUFFIXES, is_imported, source_text
-from hpckit.staging.rules import GitRules, PatternRules, Rules
+from hpckit.staging.rules import EitherRules, GitRules, PatternRules, Rules
+from hpckit.staging.synced import read_synced
 
 DEFAULT_INPUTS = ("data", "datasets")
+CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".gguf", ".h5", ".onnx", ".msgpack", ".distcp")
 LARGE_FILE_BYTES = 10 * 1024**2
 MAX_ENTRIES = 20_000
 MAX_TOTAL_BYTES = 500 * 1024**2
 _ENTRIES_SEARCHED_FOR_CODE = 2_000  # in each input
 _ENTRIES_SEARCHED_FOR_FOLDERS = 30  # in each ignored folder
 
-_NEVER = re.compile(
-    r"\.(git|hg|svn|hpckit|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
+NEVER = re.compile(
+    r"\.(git|hg|svn|hpckit(-partial)?|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
     r"|\.env(rc)?|\.env\.(?!example|sample|template).*"
 )
 # Built into a package and ignored by git, yet the package cannot be imported without them.
@@ -46,6 +48,7 @@ class Listing:
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
         self.emptied: set[str] = set()  # folders that the job gets without their contents
+        self.ignored: list[str] = []
         self.large: dict[str, os.stat_result] = {}
         self.live_links: list[str] = []  # the user's own links to things that are not frozen
         self.live_code: list[str] = []  # scripts and configs that are under an input
@@ -54,7 +57,7 @@ class Listing:
         self._bytes = 0
         self._inner_links: dict[str, str] = {}
         try:
-            self._walk("", _entries(self.root), PatternRules())
+            self._walk("", _entries(self.root), self._first_rules())
         except TooManyFiles:
             raise self._too_large(f"more than {MAX_ENTRIES:,} files") from None
         for path in sorted(self.inputs):
@@ -78,10 +81,21 @@ class Listing:
         self.files.pop(path, None)
         self.links[path] = str(self.root / path)
 
+    def _first_rules(self) -> Rules:
+        if not is_synced(self.root):
+            return PatternRules()
+        synced = read_synced(self.root)
+        if synced["checkout"]:
+            self.checkout = Checkout(set(), synced["checkout"][0], set(synced["checkout"][1]))
+        code = [path for path, (_, _, is_data) in synced["files"].items() if not is_data]
+        return EitherRules(GitRules("", [*code, *synced["links"]]), PatternRules())
+
     def _walk(self, prefix: str, entries: list[Entry], rules: Rules) -> None:
         folder, names = self.root / prefix, {entry.name for entry in entries}
         if ".git" in names:
-            inputs = [path.removeprefix(prefix) for path in self.inputs if path.startswith(prefix)]
+            inputs = [
+                p.removeprefix(prefix) for p in self.inputs if p.startswith(prefix) and os.path.isdir(self.root / p)
+            ]
             checkout = read_checkout(folder, inputs)
             rules = GitRules(prefix, checkout.paths) if checkout else PatternRules()
             self.checkout = self.checkout if prefix else checkout
@@ -94,10 +108,12 @@ class Listing:
                 continue
             if _is_folder(entry):
                 self._add_folder(path, entry, rules)
-            elif _NEVER.fullmatch(entry.name):
+            elif NEVER.fullmatch(entry.name):
                 continue
             elif rules.includes(path, False) or ("__init__.py" in names and _BUILT_IN_PLACE.fullmatch(entry.name)):
                 self._add_file(path, entry)
+            else:
+                self.ignored.append(path)
         if len(self.files) + len(self.links) + len(self.folders) > MAX_ENTRIES:
             raise TooManyFiles
 
@@ -109,11 +125,12 @@ class Listing:
             # The experiment's own folder is frozen even if git ignores it.
             self.folders.add(path)
             self._walk(f"{path}/", _entries(entry), PatternRules() if path == self._start else GitRules("", ()))
-        elif _NEVER.fullmatch(entry.name):
+        elif NEVER.fullmatch(entry.name):
             return
         elif not included and all(os.path.exists(f"{entry.path}/{up}__init__.py") for up in ("", "../")):
             self.inputs.add(path)  # a subpackage that a pattern such as `data/` ignores by accident
         elif not included:
+            self.ignored.append(path)
             if not _NOT_RECREATED.fullmatch(entry.name):  # a program may write logs/x and never make logs/
                 self._add_empty(path, depth=2)
         elif entry.is_symlink():
@@ -183,7 +200,7 @@ class Listing:
             for entry in listed[folder]:
                 if (child := f"{folder}/{entry.name}") in code:
                     self._add_file(child, entry)
-                elif child not in holding_code and not _NEVER.fullmatch(entry.name):
+                elif child not in holding_code and not NEVER.fullmatch(entry.name):
                     self.link(child)
 
     def _imports(self, package: str, code: set[str]) -> bool:
@@ -215,7 +232,7 @@ def _search_for_code(root: Path, top: str) -> tuple[set[str], dict[str, list[Ent
         if len(entries) <= _ENTRIES_SEARCHED_FOR_CODE:
             listed[folder] = sorted(entries, key=lambda entry: entry.name)
             for entry in listed[folder]:
-                if entry.is_dir(follow_symlinks=False) and not _NEVER.fullmatch(entry.name):
+                if entry.is_dir(follow_symlinks=False) and not NEVER.fullmatch(entry.name):
                     queue.append(f"{folder}/{entry.name}")
                 elif entry.name.endswith(SOURCE_SUFFIXES):
                     code.add(f"{folder}/{entry.name}")

@@ -62,6 +62,17 @@ class PatternRules:
         return PatternRules([(prefix, GitIgnoreSpec.from_lines(lines)), *self.specs])
 
 
+class EitherRules:
+    def __init__(self, *rules: Rules) -> None:
+        self.rules = rules
+
+    def includes(self, path: str, is_folder: bool) -> bool:
+        return any(rules.includes(path, is_folder) for rules in self.rules)
+
+    def inside(self, folder: Path, prefix: str, has_gitignore: bool) -> Rules:
+        return EitherRules(*(rules.inside(folder, prefix, has_gitignore) for rules in self.rules))
+
+
 def _is_pattern(line: str) -> bool:
     """git passes over a malformed line, where pathspec raises."""
     from pathspec import GitIgnoreSpec

@@ -17,7 +17,7 @@ REPO = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 CLUSTER = Path(os.environ.get("TESTCLUSTER_ROOT", "/var/tmp/testcluster"))
 SLURM_CONF = CLUSTER / "etc" / "slurm.conf"
-PATIENCE = 180  # seconds; only a failing test waits this long
+PATIENCE = int(os.environ.get("TEST_PATIENCE", "180"))  # seconds; only a failing test waits this long
 
 
 def need(available, what):
@@ -40,7 +40,7 @@ class Site:
         self.home, self.project, self.bin = root / "home", root / "project", root / "bin"
         for folder in (self.home, self.project, self.bin):
             folder.mkdir()
-        self.storage, self.groups = root / "storage", []
+        self.storage, self.groups, self.consoles = root / "storage", [], []
         self.env = {
             "HOME": str(self.home),
             "USER": user or pwd.getpwuid(os.getuid()).pw_name,
@@ -96,7 +96,7 @@ class Site:
         return self.call("hpckit", *args, **options)
 
     def json(self, command, *args, **options):
-        words = int(command in ("env", "hf"))
+        words = int(command in ("env", "hf", "cluster", "results"))
         return json.loads(self.hpckit(command, *args[:words], "--json", *args[words:], **options).stdout)
 
     def submit(self, *args, **options):
@@ -176,6 +176,8 @@ class Site:
         return self.call("squeue", "-h", "-t", "all", "-j", run["job_ids"][0], "-O", f"{field}:").stdout.rstrip("\n")
 
     def close(self):
+        for console in self.consoles:
+            console.close()
         for wrapper in self.bin.iterdir():
             wrapper.unlink()
         if self.on_slurm and (jobs := self.slurm_jobs()):

@@ -39,6 +39,15 @@ def job_processes(uuid: str) -> list[psutil.Process]:
     return [process for pid, process in found.items() if pid != os.getpid()]
 
 
+def variables_of_job(uuid: str) -> dict[str, str]:
+    """Those that the scheduler gave it."""
+    for process in job_processes(uuid):
+        with suppress(psutil.Error):
+            if "SLURM_JOB_ID" in (given := process.environ()):
+                return {name: value for name, value in given.items() if name.startswith(("SLURM", "CUDA_", MARK))}
+    return {}
+
+
 def kill_job(uuid: str) -> None:
     """Repeats, as a process may fork while its siblings are being killed."""
     deadline = time.monotonic() + 30  # one that is stuck in a driver cannot be killed at all

@@ -1,0 +1,29 @@
+import click
+
+from hpckit.cli import places
+from hpckit.cli.options import CommandAfterDashes, run_argument
+
+
+@click.command(cls=CommandAfterDashes)
+@run_argument()
+@click.option("--node", metavar="NAME", help="Which of the job's nodes. The default is the first.")
+@places.on_host_of_runs
+def attach(typed: str | None, node: str | None, command: tuple[str, ...]) -> None:
+    """Open a shell inside a running job, or run a command after `--` in it.
+
+    It has the job's folder, env and GPUs. Leaving it does nothing to the job.
+
+    \b
+    Examples:
+      hpckit attach dit-1
+      hpckit attach dit-1 -- nvidia-smi
+    """
+    from hpckit.api import debugging, tracking
+    from hpckit.cli.terminal import Terminal, hand_over, is_interactive
+    from hpckit.schedulers.environment import job_environment
+
+    store = tracking.open_store()
+    (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    hand_over(
+        debugging.shell_inside(store, run, node, list(command), is_interactive(), Terminal()), job_environment({})
+    )

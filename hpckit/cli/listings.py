@@ -1,0 +1,136 @@
+"""The rows of `ps`, from this machine and from every host at once."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from hpckit import caller
+from hpckit.api import tracking
+from hpckit.api.describing import describe, partition
+from hpckit.cli import output, places
+from hpckit.errors import HpckitError
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+
+if TYPE_CHECKING:
+    from hpckit.cli.remote import Errand
+
+Row = dict[str, Any]
+HEADER = ("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "DETAIL")
+
+
+class Listing(NamedTuple):
+    rows: list[Row]
+    is_cut: bool  # some place has runs that ended earlier
+    is_whole: bool  # every place has answered
+
+
+def list_everywhere(cluster: str | None, everything: bool, as_json: bool, terminal: output.Terminal) -> Listing:
+    errands, includes_here = _errands(cluster, terminal)
+    answers: list[list[Row]] = []
+    failures: list[str] = []
+
+    def ask(errand: "Errand") -> None:
+        try:
+            answers.append(rows := errand.run(list_here, everything=everything, as_json=as_json))
+            errand.memory.note({row["id"]: row["created"] for row in rows})
+        except (HpckitError, OSError, click.exceptions.Exit) as error:
+            failures.append(_failure(errand, error))
+
+    threads = [_start(ask, errand) for errand in errands]
+    here = list_here(everything, as_json) if includes_here else []
+    for thread in threads:
+        thread.join()
+    if cluster and failures:
+        raise HpckitError(failures[0])
+    for failure in failures:
+        terminal.warn(f"{failure} Its runs are not listed.")
+    ended = (sum(Status(*row["status"]).finished for row in rows) for rows in (here, *answers))
+    return Listing(_merged([*answers, here]), not everything and max(ended) >= tracking.RECENTLY_ENDED, not failures)
+
+
+def watch_everywhere(cluster: str | None, everything: bool, warnings: output.Warnings) -> Iterator[list[Row]]:
+    errands, includes_here = _errands(cluster, warnings)
+    latest: dict[str, list[Row]] = {errand.host.name: [] for errand in errands}
+
+    def follow(errand: "Errand") -> None:
+        errand.listeners["rows"] = lambda message: latest.update({errand.host.name: message.value})
+        errand.listeners["warning"] = lambda message: warnings.warn(message.value)
+        try:
+            errand.run(watch_here, everything=everything)
+        except (HpckitError, OSError, click.exceptions.Exit) as error:  # not tried again: a site may ban for that
+            warnings.warn(f"{_failure(errand, error)} Its rows are no longer updated.")
+
+    for errand in errands:
+        _start(follow, errand)
+    here = tracking.watch_list(tracking.open_store(), everything, warnings)
+    for listed in here:
+        yield _merged([*latest.values(), _rows(listed, as_json=False) if includes_here else []])
+
+
+def list_here(everything: bool, as_json: bool) -> list[Row]:
+    return _rows(tracking.list_runs(tracking.open_store(), everything, output.Terminal()), as_json)
+
+
+def watch_here(everything: bool) -> None:
+    """On a host."""
+    warnings = output.Warnings()
+    for listed in tracking.watch_list(tracking.open_store(), everything, warnings):
+        caller.tell("rows", _rows(listed, as_json=False))
+        while warnings.lines:
+            caller.tell("warning", warnings.lines.pop(0))
+
+
+def _rows(listed: Sequence[tuple[Run, Status]], as_json: bool) -> list[Row]:
+    return [
+        {"id": run.id, "uuid": run.record["uuid"], "created": run.record["created"], "status": status}
+        | {"shown": describe(run, status) if as_json else _cells(run, status)}
+        for run, status in listed
+    ]
+
+
+def _cells(run: Run, status: Status) -> list[str]:
+    return [
+        run.label,
+        output.state(status),
+        output.elapsed(status),
+        partition(run, status) or "",
+        run.job_id or "",
+        f"{output.span(time.time() - run.record['created'])} ago",
+        output.detail(status) or ("" if status.finished else status.nodes or ""),
+    ]
+
+
+def _merged(answers: Sequence[list[Row]]) -> list[Row]:
+    """Hosts that share a home have the same runs."""
+    once = {(row["uuid"], row["id"]): row for rows in answers for row in rows}
+    return sorted(once.values(), key=lambda row: row["created"])
+
+
+def _errands(cluster: str | None, terminal: output.Terminal) -> "tuple[list[Errand], bool]":
+    """A call for each host, and whether this machine's runs are wanted."""
+    if not (config := places.config_with_hosts(cluster)):
+        return [], True
+    from hpckit.api.routing import named_host
+    from hpckit.cli.remote import Errand
+
+    hosts = [named_host(config, cluster)] if cluster else [None, *config.hosts.values()]
+    return [Errand(config, host, terminal) for host in hosts if host], None in hosts
+
+
+def _start(work: Callable[["Errand"], None], errand: "Errand") -> threading.Thread:
+    ctx = click.get_current_context()
+
+    def in_context() -> None:
+        with ctx.scope(cleanup=False):
+            work(errand)
+
+    (thread := threading.Thread(target=in_context, daemon=True)).start()
+    return thread
+
+
+def _failure(errand: "Errand", error: Exception) -> str:
+    return f"hpckit failed on {errand.host.name}." if isinstance(error, click.exceptions.Exit) else str(error)

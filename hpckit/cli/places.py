@@ -1,0 +1,171 @@
+"""Decorators that give a command --cluster, and have it run on the machine that it is meant for."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from hpckit.cli.options import F, cluster_option, overrides
+
+if TYPE_CHECKING:
+    from hpckit.api.parcels import Parcel
+    from hpckit.cli.remote import Errand
+    from hpckit.spec.config import Config
+    from hpckit.spec.hosts import Host
+
+Flags = dict[str, Any]
+Command = Callable[..., None]
+# Gives False if the command is for this machine.
+Forward = Callable[["Config", str | None, Command, Flags], bool]
+
+skip_data_option = click.option("--skip-data", is_flag=True, help="Send a cluster none of the `inputs`.")
+
+
+def config_with_hosts(cluster: str | None) -> "Config | None":
+    """None if every command is for this machine. A mistake in the config is then for the command to report."""
+    from hpckit.spec.config import load_config, valid_config
+    from hpckit.spec.problems import Problems
+
+    return None if not (cluster or load_config(Problems()).hosts) else valid_config()
+
+
+def _placed(forward: Forward) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        @functools.wraps(command)
+        def placed(cluster: str | None, **flags: Any) -> None:
+            config = config_with_hosts(cluster)
+            if not (config and forward(config, cluster, command, flags)):
+                command(**flags)
+
+        return cast(F, cluster_option(placed))
+
+    return decorate
+
+
+def errand_for(config: "Config", host: "Host", flags: Flags, parcel: "Parcel | None" = None) -> "Errand":
+    from hpckit.cli.remote import Errand
+    from hpckit.cli.terminal import Terminal
+
+    errand = Errand(config, host, Terminal(bool(flags.get("yes"))), parcel)
+    errand.submits = "hold" in flags and not flags["dry_run"]
+    return errand
+
+
+@_placed
+def on_default_host(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
+    from hpckit.api.routing import host_for
+
+    if host := host_for(config, cluster, flags.get("partition")):
+        errand_for(config, host, flags).run(command, **flags)
+    return bool(host)
+
+
+@_placed
+def on_host_of_model(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
+    """Files on this machine are converted here. A name is looked for in the cluster's cache."""
+    from hpckit.api.routing import host_for
+
+    if host := host_for(config, cluster) if cluster or not Path(flags["typed"]).exists() else None:
+        errand_for(config, host, flags).run(command, **flags)
+    return bool(host)
+
+
+@_placed
+def on_host_of_runs(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
+    from hpckit.api.routing import by_host, host_for
+    from hpckit.cli.terminal import Terminal
+    from hpckit.errors import InputError
+
+    typed = flags["typed"]
+    words = typed if isinstance(typed, tuple) else [] if typed is None else [typed]
+    groups = by_host(config, cluster, words, Terminal().warn)
+    if len(groups) > 1:
+        _on_each(config, groups, command, flags)
+        return True
+    (host,) = groups
+    if flags.get("partition") in config.hosts and host_for(config, None, flags["partition"]) not in (host, None):
+        raise InputError("A run is repeated where its code is frozen. For another machine, use `hpckit submit`.")
+    if host:
+        errand = errand_for(config, host, flags)
+        if "hold" in flags:
+            errand.send_earlier_secrets()
+        errand.run(command, **flags)
+    return bool(host)
+
+
+def _on_each(config: "Config", groups: "Mapping[Host | None, list[str]]", command: Command, flags: Flags) -> None:
+    """One host's failure must not keep another's runs from being cancelled. Their JSON becomes one list."""
+    import contextlib
+    import io
+    import json
+
+    from hpckit.cli.main import errors_as_messages
+
+    codes, listed = [0], []
+    for host, typed in groups.items():
+        printed = io.TextIOWrapper(io.BytesIO(), write_through=True)
+        with contextlib.redirect_stdout(printed) if flags["as_json"] else contextlib.nullcontext():
+            try:
+                with errors_as_messages():
+                    own = flags | {"typed": tuple(typed)}
+                    errand_for(config, host, own).run(command, **own) if host else command(**own)
+            except click.exceptions.Exit as end:
+                codes.append(end.exit_code)
+        listed += json.loads(printed.buffer.getvalue() or "[]")
+        if 130 in codes:
+            break
+    if flags["as_json"]:
+        click.echo(json.dumps(listed, indent=2))
+    raise click.exceptions.Exit(max(codes))
+
+
+def on_host_of_files(key: str, sends_data: bool = True) -> Callable[[F], F]:
+    """For a command that takes experiment files under `key`. The project is synced first."""
+
+    def forward(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
+        from hpckit.api.routing import host_for
+
+        typed = flags[key] if isinstance(flags[key], tuple) else () if flags[key] is None else (flags[key],)
+        if not typed and flags.get("job") is not None:  # `doctor` without a file has no project
+            if host := host_for(config, cluster, flags["partition"]):
+                errand_for(config, host, flags).run(command, **flags)
+            return bool(host)
+        files = [Path(word) for word in typed or (() if flags.get("command") else ("exp.yaml",))]
+        host, parcel = pack(config, cluster, files, flags, is_text=any(isinstance(word, str) for word in typed))
+        if not (host and parcel):
+            return False
+        errand = errand_for(config, host, flags, parcel._replace(skip_data=parcel.skip_data or not sends_data))
+        moved = tuple(type(word)(errand.path_there(Path(word))) if Path(word).exists() else word for word in typed)
+        errand.run(command, **flags | {key: moved if isinstance(flags[key], tuple) else moved[0]})
+        return True
+
+    return _placed(forward)
+
+
+def pack(
+    config: "Config", cluster: str | None, files: Sequence[Path], flags: Flags, is_text: bool = False
+) -> "tuple[Host | None, Parcel | None]":
+    """No parcel if no file can be read. `is_text` says that a word may name no experiment, but an env or a model."""
+    from hpckit.api.drafts import load_drafts
+    from hpckit.api.parcels import Parcel
+    from hpckit.api.routing import host_for
+    from hpckit.cli.terminal import Warnings
+    from hpckit.errors import InputError
+    from hpckit.spec.experiment import Experiment
+    from hpckit.spec.problems import Problems
+    from hpckit.spec.project import locate
+
+    # Mistakes are left for the command itself, which reports them all at once.
+    words = flags.get("command", ()) if not is_text else ()
+    drafts = load_drafts(files, words or (() if files else ["true"]), overrides(flags), config, Problems(), Warnings())
+    experiments = [(draft.experiment, draft.source) for draft in drafts]
+    if is_text and not any(experiment.run for experiment, _ in experiments):
+        experiments = [(Experiment("", ""), locate(Path.cwd()))]
+    hosts = {host_for(config, cluster, experiment.partition) for experiment, _ in experiments}
+    if len(hosts) > 1:
+        raise InputError("These files are for different machines. Submit them apart, or choose one with -p.")
+    named = [file / "exp.yaml" if file.is_dir() else file for file in files]
+    parcel = Parcel(experiments, named, bool(flags.get("skip_data")), needs_tokens="revision" in flags)
+    return (hosts.pop(), parcel) if hosts else (None, None)

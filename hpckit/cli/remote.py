@@ -1,0 +1,178 @@
+"""Having hpckit on a host do the work, with its output and its questions here. `serving` is the other end."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hpckit.api.parcels import Parcel, is_sent_home
+from hpckit.cli.terminal import Terminal, is_interactive, write_bytes
+from hpckit.errors import HpckitError
+from hpckit.files import is_inside, short_hash, write_atomically
+from hpckit.hosts.calling import calling, far_command
+from hpckit.hosts.memory import Memory
+from hpckit.hosts.ssh import FAILED, Connection, Unreachable
+from hpckit.hosts.wire import Message
+from hpckit.spec.config import Config
+from hpckit.spec.hosts import Host
+from hpckit.spec.project import find_project, locate
+from hpckit.spec.secrets import optional_secrets
+
+if TYPE_CHECKING:
+    from hpckit.hosts.syncing import OnEdit
+
+Listener = Callable[[Message], None]
+
+
+class Errand:
+    """One call. Set what it needs, then `run` it."""
+
+    def __init__(self, config: Config, host: Host, terminal: Terminal, parcel: Parcel | None = None) -> None:
+        self.config, self.host, self.terminal, self.parcel = config, host, terminal, parcel
+        self.connection, self.memory = Connection(host), Memory(config.storage, host.name)
+        self.project = parcel.project if parcel else find_project(Path.cwd())
+        self.folder = Path.cwd() if Path.cwd().is_relative_to(self.project) else self.project
+        self.secrets = parcel.secrets() if parcel else {}
+        self.on_edit: OnEdit = "refuse"
+        self.submits = False
+        self.listeners: dict[str, Listener] = {}
+        self._result: Any = None
+        self._note: Path | None = None  # of a submit whose end has not been heard
+        self._shell: list[Any] | None = None
+
+    def path_there(self, path: Path) -> Path:
+        """The host works in its copy of the current folder, or else of the project."""
+        real = path.parent.resolve() / path.name
+        return Path(os.path.relpath(real, self.folder)) if real.is_relative_to(self.project) else path
+
+    def send_earlier_secrets(self) -> None:
+        """For a run whose experiment only the host knows."""
+        self.secrets |= optional_secrets(self.memory.read()["secrets"], locate(Path.cwd()))
+
+    def run(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        """What the function returns there. It is one of this package's, or a command."""
+        request = self._request(function, arguments)
+        with ExitStack() as stack:
+            self.call = stack.enter_context(calling(self.connection, request, self.config.mirrors.get("pip", "")))
+            self._offer = self.parcel.offer(self.config.storage) if self.parcel else None
+            self.call.await_answer(self.terminal)
+            if self.submits:
+                self._note = stack.enter_context(self.memory.submitting(request["request"], request["what"]))
+            self.call.wire.send("begin", self._offer and self._offer.to_json())
+            code = self._listen()
+        if code:
+            raise click.exceptions.Exit(code)
+        if self._shell:
+            open_shell(self.connection, *self._shell)
+        return self._result
+
+    def _request(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+        machine = "mac" if sys.platform == "darwin" else os.uname().nodename  # a Mac's name changes with the network
+        called = [function.__module__, function.__name__]
+        return {
+            "function": called,
+            "arguments": arguments,
+            "name": self.host.name,
+            "is_server": self.host.is_server,
+            "settings": self.config.for_a_host(),
+            "secrets": self.secrets,
+            "request": f"{int(time.time())}-{os.urandom(6).hex()}",
+            "what": short_hash(json.dumps([called, arguments, str(self.folder)], default=str)),
+            "cut_off": self.memory.cut_off(),
+            "project": [short_hash(f"{machine} {self.project}"), self.project.name],
+            "folder": os.path.relpath(self.folder, self.project),
+            "wants_new_files": self.on_edit == "pull",
+            "terminals": [sys.stdout.isatty() and "out" not in self.listeners, sys.stderr.isatty()],
+            "is_interactive": is_interactive(),
+            "columns": shutil.get_terminal_size().columns,
+        }
+
+    def _listen(self) -> int:
+        is_interrupted = False
+        while True:
+            try:
+                if not (message := self.call.wire.receive()):
+                    raise self._lost()
+                if message.kind == "exit":
+                    self._on_submitted(message)
+                    return int(message.value)
+                (self.listeners.get(message.kind) or getattr(self, f"_on_{message.kind}"))(message)
+            except KeyboardInterrupt:
+                if is_interrupted:
+                    raise
+                is_interrupted = True
+                self.call.wire.send("interrupt")
+
+    def _lost(self) -> HpckitError:
+        if "Traceback" in (said := self.call.errors()):
+            return HpckitError(f"hpckit failed on {self.host.name}:\n{said[said.index('Traceback') :]}")
+        then = "The next hpckit command says whether the job was queued." if self._note else "Jobs there go on."
+        return Unreachable(f"The connection to {self.host.name} was lost. {then}")
+
+    def _on_out(self, message: Message) -> None:
+        self.terminal.clear()
+        write_bytes(message.data)
+
+    def _on_err(self, message: Message) -> None:
+        self.terminal.clear()
+        write_bytes(message.data, err=True)
+
+    def _on_question(self, message: Message) -> None:
+        self.call.wire.send("answer", self.terminal.confirm(message.value))
+
+    def _on_plan(self, message: Message) -> None:
+        from hpckit.hosts.syncing import sync
+
+        assert self._offer
+        note, self._note = self._note, None
+        try:
+            sync(self.call, self._offer, message.value, self.on_edit, self.terminal)
+        except (HpckitError, OSError) as error:  # the host waits for the files, so it has queued nothing
+            if note:
+                note.unlink()
+            if note and isinstance(error, HpckitError):
+                raise type(error)(f"{error}\nNothing was submitted.") from None
+            raise
+        self._note = note
+
+    def _on_file(self, message: Message) -> None:
+        if is_sent_home(message.value) and is_inside(self.project, message.value):
+            write_atomically(self.project / message.value, os.fsdecode(message.data))
+
+    def _on_queued(self, message: Message) -> None:
+        self.memory.note(message.value, str(self.project), self.secrets)
+
+    def _on_submitted(self, message: Message) -> None:
+        if self._note:
+            self._note.unlink(missing_ok=True)
+            self._note = None
+
+    def _on_settled(self, message: Message) -> None:
+        request, runs = message.value
+        self.memory.note(runs, str(self.project) if runs else None)
+        self.memory.settle(request)
+
+    def _on_shell(self, message: Message) -> None:
+        self._shell = message.value
+
+    def _on_result(self, message: Message) -> None:
+        self._result = message.value
+
+
+def open_shell(connection: Connection, argv: list[str], folder: str | None) -> None:
+    """Run a program on the host, on this terminal."""
+    import subprocess
+
+    wants_terminal = "-t" if is_interactive() else "-T"
+    command = [*connection.argv(wants_terminal, "-oLogLevel=ERROR"), connection.alias, far_command(argv, folder)]
+    if (code := subprocess.call(command)) == FAILED:
+        raise Unreachable(f"The connection to {connection.host.name} was lost. Jobs there go on.")
+    if code:
+        raise click.exceptions.Exit(code)

@@ -1,0 +1,197 @@
+"""What runs on a host when another machine's hpckit calls it. `remote` is the other end."""
+
+import gc
+import importlib
+import io
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpckit.hosts.profile import LoginShell
+from hpckit.hosts.wire import GREETING, Wire, from_word
+
+if TYPE_CHECKING:
+    from hpckit.cli.terminal import Terminal
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, wire: Wire, kind: str, is_terminal: bool) -> None:
+        self.wire, self.kind, self.is_terminal = wire, kind, is_terminal
+
+    def write(self, data: Any) -> int:
+        if data := bytes(memoryview(data)):
+            self.wire.send(self.kind, None, data)
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return self.is_terminal
+
+
+class Visit:
+    """The `Caller`."""
+
+    def __init__(self, wire: Wire, request: Mapping[str, Any]) -> None:
+        self.wire, self.asked = wire, request
+        self.name, self.is_server, self.settings = request["name"], request["is_server"], request["settings"]
+        self.secrets, self.request, self.columns = request["secrets"], request["request"], request["columns"]
+        self.is_interactive, self.is_gone = request["is_interactive"], False
+        self._answers: queue.Queue[Any] = queue.Queue()
+        self._project_lock = ExitStack()
+
+    def tell(self, kind: str, value: Any = None) -> None:
+        self.wire.send(kind, value)
+
+    def confirm(self, question: str) -> bool:
+        self.tell("question", question)
+        return bool(self._answers.get())
+
+    def send_home(self, file: Path) -> None:
+        if file.resolve().is_relative_to(self.mirror.root):
+            path = str(file.resolve().relative_to(self.mirror.root))
+            self.mirror.disown(path)
+            self.wire.send("file", path, file.read_bytes())
+
+    def release_project(self) -> None:
+        self._project_lock.close()
+
+    def listen(self) -> None:
+        """A lost connection ends the work as Ctrl-C does, so that nothing is left running on a login node."""
+        while not self.is_gone:
+            message = self.wire.receive()
+            self.is_gone = message is None
+            if message and message.kind != "interrupt":
+                self._answers.put(message.value)
+            else:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def serve(self, shell: LoginShell) -> None:
+        import inspect
+
+        import click
+
+        from hpckit.cli.terminal import Terminal
+        from hpckit.hosts.mirror import Mirror
+        from hpckit.spec.config import load_config
+        from hpckit.spec.problems import Problems
+
+        module, name = self.asked["function"]
+        function, terminal = getattr(importlib.import_module(module), name), Terminal()
+        if not shell.adopt():
+            terminal.warn(f"Your profile on {self.name} hangs or ends the shell, so its settings are missing.")
+        storage = load_config(Problems()).storage
+        self.mirror = Mirror(storage, *self.asked["project"])
+        offer = self._answers.get()
+        for request, what in self.asked["cut_off"].items():
+            self._settle(request, what, terminal)
+        if offer:
+            self._receive(offer, terminal)
+        os.chdir(next(filter(os.path.isdir, [self.mirror.root / self.asked["folder"], self.mirror.root, "/"])))
+        os.environ["PWD"] = os.getcwd()
+        arguments = self.asked["arguments"]
+        if isinstance(function, click.Command):  # which has tuples where JSON has lists
+            arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+            function = inspect.unwrap(function.callback)  # type: ignore[arg-type]
+        self.tell("result", function(**arguments))
+
+    def _settle(self, request: str, what: str, terminal: "Terminal") -> None:
+        from hpckit.api import receipts, tracking
+        from hpckit.errors import InputError
+
+        runs = receipts.settle(tracking.open_store(), request, terminal)
+        subject = f"The submit to {self.name} that was cut off"
+        if runs is None:
+            outcome = f"{subject} may have queued a job: Slurm has not said yet."
+        else:
+            self.tell("settled", [request, {run.id: run.record["created"] for run in runs}])
+            outcome = f"{subject} queued {', '.join(run.label for run in runs) or 'nothing'}."
+        if runs != [] and what == self.asked["what"]:
+            then = "To queue another, run this again." if runs else "Try again later."
+            raise InputError(f"{outcome}\nNothing more was submitted. {then}")
+        terminal.warn(outcome)
+
+    def _receive(self, offer: Mapping[str, Any], terminal: "Terminal") -> None:
+        from hpckit import locks
+        from hpckit.api.tracking import open_store
+
+        open_store().create()
+        wait = "waiting for another command that uses this project"
+        self._project_lock.enter_context(locks.exclusive(self.mirror.lock, lambda: terminal.status(wait)))
+        plan = self.mirror.compare(offer)
+        terminal.clear()
+        self.tell("plan", plan | {"made_there": self.mirror.made_here() if self.asked["wants_new_files"] else {}})
+        self.mirror.expect(**self._answers.get())
+        self.mirror.received(self._answers.get())
+
+
+def _answer(shell: LoginShell) -> int:
+    wire = Wire(open(os.dup(0), "rb"), open(os.dup(1), "wb"))  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # no child may read or write the wire
+    os.dup2(2, 1)
+    wire.outgoing.write(GREETING)
+    wire.outgoing.flush()
+    if not (request := wire.receive()):
+        return 1
+
+    import click
+
+    from hpckit import caller
+    from hpckit.cli.main import errors_as_messages
+
+    caller.current = visit = Visit(wire, request.value)
+    streams = (_Stream(wire, *pair) for pair in zip(("out", "err"), request.value["terminals"], strict=True))
+    sys.stdout, sys.stderr = (io.TextIOWrapper(s, "utf-8", "backslashreplace", write_through=True) for s in streams)  # type: ignore[type-var]
+    code = 0
+    try:
+        with click.Context(click.Command("hpckit"), info_name="hpckit"), errors_as_messages():
+            threading.Thread(target=visit.listen, daemon=True).start()
+            visit.serve(shell)
+    except click.exceptions.Exit as end:
+        code = end.exit_code
+    except click.ClickException as error:
+        click.echo(f"Error: {error.format_message()}", err=True)
+        code = error.exit_code
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    visit.tell("exit", code)
+    return code
+
+
+def _run_program(shell: LoginShell, argv: list[str], folder: str | None) -> None:
+    from hpckit.schedulers.environment import job_environment
+
+    shell.adopt()
+    os.chdir(folder or ".")
+    if not sys.stdout.isatty() and not folder:  # an SSH client skips a startup file's chatter only by whole lines
+        os.write(1, b"\n")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvpe(argv[0], argv, job_environment({}))
+
+
+def main() -> None:
+    gc.set_threshold(100_000)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    shell = LoginShell()
+    if time.time() - os.stat(sys.prefix).st_mtime > 86400 and os.access(sys.prefix, os.W_OK):
+        os.utime(sys.prefix)  # a build that is not used for long is removed
+    if sys.argv[1:]:
+        _run_program(shell, *from_word(sys.argv[1]))
+    try:
+        os._exit(_answer(shell))  # the listener is still reading, which would hold up an orderly end
+    except Exception:
+        import traceback
+
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Packages that only some commands need."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from hpckit.errors import HpckitError, InputError
+from hpckit.processes import run_tool
+from hpckit.progress import Progress
+from hpckit.spec.config import valid_config
+
+# Where `hpckit cluster add` has set hpckit up, this venv holds the packages of all builds.
+SHARED_PROGRAMS = Path(sys.prefix, "hpckit-packages", "bin")
+
+
+def need_package(module: str, packages: str, purpose: str, progress: Progress) -> None:
+    """Installs them only into a venv that hpckit made for itself."""
+    if importlib.util.find_spec(module):
+        return
+    if not SHARED_PROGRAMS.is_dir():
+        raise InputError(f"{purpose} needs more packages. Install them: {sys.executable} -m pip install {packages}")
+    progress.step("setup", f"{purpose} needs {packages.replace(' ', ', ')}. Installing, once.")
+    mirror = valid_config().mirrors.get("pip")
+    environment = os.environ | {"PIP_USER": "false"} | ({"PIP_INDEX_URL": mirror} if mirror else {})
+    pip = [str(SHARED_PROGRAMS / "python"), "-I", "-m", "pip", "install", "--no-input", "--no-cache-dir"]
+    if (done := run_tool([*pip, *packages.split()], environment, progress.status)).code:
+        raise HpckitError(f"pip could not install {packages}:\n{done.tail(5)}")
+    importlib.invalidate_caches()

@@ -1,0 +1,49 @@
+"""Setting this build of hpckit up on a host."""
+
+import base64
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from hpckit.errors import HpckitError
+from hpckit.files import data_folder
+from hpckit.hosts import build
+from hpckit.hosts.ssh import FAILED, Connection
+from hpckit.processes import Finished, without_passwords
+from hpckit.progress import Progress
+
+
+def script_command(script: Path) -> str:
+    """A command that runs a bash script, in words that bash, zsh, tcsh and fish read alike."""
+    return f"""exec bash -c 'eval "$(echo {base64.b64encode(script.read_bytes()).decode()} | base64 -d)"'"""
+
+
+def install(connection: Connection, pip_mirror: str, progress: Progress) -> None:
+    """The mirror may hold a password, so it travels on stdin."""
+    name = connection.host.name
+    progress.status(f"setting hpckit up on {name}")
+    command = script_command(data_folder("sbatch_templates") / "unpack.sh")
+    said: list[str] = []
+    with tempfile.TemporaryFile() as source:
+        source.write(os.fsencode(f"{build.name()}\n{connection.host.python or ''}\n{pip_mirror}\n") + build.archive())
+        source.seek(0)
+        argv = [*connection.argv("-T"), connection.alias, command]
+        with subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as ssh:
+            for line in ssh.stdout or ():
+                kind, _, text = without_passwords(line.decode(errors="replace").rstrip()).partition(" ")
+                if kind == "hpckit-step":
+                    progress.status(f"{name}: {text}")
+                    said.clear()
+                elif kind == "hpckit-done":
+                    progress.step("setup", f"this hpckit is installed on {name}, in {text}")
+                    return
+                elif kind == "hpckit-fail":
+                    detail = Finished(1, [line for line in said if "rror" in line or "ERROR" in line]).tail(3)
+                    raise HpckitError(f"hpckit cannot be set up on {name}: {text}.\n{detail}".strip())
+                else:
+                    said.append(f"{kind} {text}")
+    if ssh.returncode == FAILED:
+        raise connection.unreachable("\n".join(said))
+    needs = "It needs bash, tar and base64, and a login shell that runs commands"
+    raise HpckitError(f"hpckit cannot be set up on {name}. {needs}:\n{Finished(1, said).tail(5)}")

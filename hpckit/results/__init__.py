@@ -1,0 +1,1 @@
+"""What a run has produced: looking into it, and moving it."""

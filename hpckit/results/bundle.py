@@ -1,0 +1,64 @@
+"""A run's results as a list of files: its folder without the frozen code and without hpckit's working files."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.errors import InputError
+from hpckit.runs.outputs import outputs
+from hpckit.runs.run import LOG_NAME, Run
+from hpckit.runs.store import Store
+from hpckit.spec.project import RECORD_NAME
+from hpckit.staging.listing import NEVER
+
+MAX_FILES = 100_000
+
+
+class Item(NamedTuple):
+    path: str  # in the results
+    source: str
+    size: int
+    stamp: str  # changes when the content does
+    link: str | None = None  # such as last.ckpt, to another of the files
+
+
+def bundle(store: Store, run: Run) -> list[Item]:
+    code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
+    own = [run.script, run.own_script, run.dir / RECORD_NAME]
+    items = items_under(run.dir, [*outputs(run, code), *own])
+    for index, log in enumerate(run.logs()):
+        with suppress(OSError):
+            items.append(_item(f"logs/{log.name}" if index else LOG_NAME, log, log.stat()))
+    return items
+
+
+def items_under(top: Path, paths: Iterable[Path]) -> list[Item]:
+    items = []
+    for item in (item for path in paths for item in _walk(top, path)):
+        items.append(item)
+        if len(items) > MAX_FILES:
+            raise InputError(f"{top} has more than {MAX_FILES:,} files of results. Pack them into archives first.")
+    return items
+
+
+def _walk(top: Path, path: Path) -> Iterator[Item]:
+    name = os.path.relpath(path, top)
+    with suppress(FileNotFoundError):  # a running job replaces its files
+        status = path.lstat()
+        if NEVER.fullmatch(path.name):
+            return
+        if stat.S_ISDIR(status.st_mode):
+            for child in sorted(path.iterdir()):
+                yield from _walk(top, child)
+        elif stat.S_ISREG(status.st_mode):
+            yield _item(name, path, status)
+        elif stat.S_ISLNK(status.st_mode) and (target := Path(os.path.realpath(path))).is_relative_to(top.resolve()):
+            link = os.path.relpath(target, path.parent.resolve())
+            yield Item(name, str(path), 0, link, link)
+
+
+def _item(name: str, path: Path, status: os.stat_result) -> Item:
+    return Item(name, str(path), status.st_size, f"{status.st_size}-{status.st_mtime_ns}")

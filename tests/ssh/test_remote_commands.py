@@ -1,0 +1,219 @@
+"""Every command from the laptop, and what is sent."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from support.site import until
+
+LISTING = "find -L . -type f | sort"
+
+
+def files_in(run):
+    return {line.removeprefix("./") for line in run["text"].splitlines()}
+
+
+def far_processes(lab):
+    lines = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
+    return [line for line in lines if str(lab.far.home) in line and "hpckit.cli.serving" in line]
+
+
+def test_a_run_looks_the_same_from_both_ends(lab):
+    exp = 'name: dit\nrun: test "$TOKEN" && cat ../words && exit $code\nvars: {code: 3}\nsecrets: [TOKEN]'
+    lab.write({"sub/exp.yaml": exp, "words": "hello\n", ".env": "TOKEN=only-on-the-laptop\n", ".gitignore": ".env"})
+    lab.write(
+        {"config.yaml": (lab.home / ".config/hpckit/config.yaml").read_text() + "defaults: {mem: 300M}"},
+        lab.home / ".config/hpckit",
+    )
+    lab.commit()
+    assert "can run on" in lab.hpckit("check", cwd=lab.project / "sub").stdout
+    assert "sub/exp.yaml" not in lab.refused("submit", "sub/exp.yaml", "--time", "9h")
+    run = lab.ended(lab.submit(lab.project / "sub/exp.yaml", cwd=lab.home))
+    assert (run["id"], run["cluster"], run["exit_code"], run["text"]) == ("lab:dit-1", "lab", 3, "hello\n")
+    assert run["commit"] == lab.sh("git rev-parse HEAD").strip()
+    assert lab.far.job_field(run, "MinMemory") == "300M"
+    assert lab.json("ps") == [row | {"id": "lab:dit-1", "cluster": "lab"} for row in lab.far.json("ps")]
+    for typed in ([], ["dit"], ["dit-1"], ["lab:dit-1"], run["job_ids"], ["dit-1", "--cluster", "lab"]):
+        assert lab.json("show", *typed)["uuid"] == run["uuid"]
+    assert "lab:dit-1" in lab.hpckit("why").stdout
+    assert lab.hpckit("rerun", "-s", "code=0", "--follow").stdout.endswith("hello\n")
+    held = lab.submit("sub", "--hold", "--after", "lab:dit-2")
+    assert lab.json("cancel", held["id"])[0]["state"] == "CANCELLED"
+    assert subprocess.run(["grep", "-rq", "only-on-the", lab.far.root, lab.storage]).returncode == 1
+    assert lab.json("doctor", code=None)[0]["message"].startswith("cluster testcluster")
+    assert "no cluster 'lap'. Did you mean lab?" in lab.refused("avail", "--cluster", "lap")
+
+
+def test_runs_in_two_places(lab):
+    here, there = lab.finish("-p", "local", "--", "true"), lab.finish("--", "true")
+    assert "There is also lab:project-1" in lab.hpckit("show", here["id"]).stderr
+    assert lab.json("show")["uuid"] == lab.json("show", "project")["uuid"] == there["uuid"]
+    both = lab.json("wait", "local:project-1", "lab:project-1")
+    assert [run["uuid"] for run in both] == [run["uuid"] for run in lab.json("ps")] == [here["uuid"], there["uuid"]]
+    before = lab.sessions()
+    assert len(lab.json("ps", "--cluster", "lab")) == 1
+    assert lab.sessions() == before + 1
+    lab.hpckit("cluster", "add", "-y", "twin", "login")
+    lab.finish("-n", "b", "--", "true")
+    lab.hpckit("ps")
+    assert "lab:b-1 or twin:b-1" in lab.refused("cancel", "b-1")
+    lab.switch_off_the_login_node()
+    done = lab.hpckit("ps")
+    assert "lab cannot be reached" in done.stderr
+    assert "project-1" in done.stdout
+    assert "lab cannot be reached" in lab.hpckit("submit", "--", "true", code=1).stderr
+
+
+def test_only_what_changed_is_sent_and_the_rest_is_named(lab):
+    lab.write({"exp.yaml": f"run: {LISTING}", "a.py": "1", "old/b.py": "2", "data/x.csv": "3", "#odd; name": ""})
+    lab.write({".gitignore": "logs/\ndata/\n*.log", "logs/1": "", "model.ckpt": "w", "video.bin": b"0" * 11_000_000})
+    lab.write({"kept.log": "", ".env": "A=b"})
+    lab.sh("git init -q; git add -f kept.log; ln -s a.py link.py")
+    done = lab.hpckit("submit", "--json")
+    assert "checkpoints: model.ckpt (1 B); ignored: logs/; large: video.bin (10.5 MB)" in done.stderr
+    expected = {"exp.yaml", "a.py", "link.py", "old/b.py", "data/x.csv", ".gitignore", "kept.log", "#odd; name"}
+    assert files_in(lab.completed(json.loads(done.stdout)[0])) == expected
+    lab.sh("echo 22 >a.py; rm -r old")
+    before = lab.sessions()
+    done = lab.hpckit("submit", "--json")
+    assert lab.sessions() == before + 2
+    assert "1 file, 3 B, sent to lab" in done.stderr
+    run = lab.completed(json.loads(done.stdout)[0])
+    assert files_in(run) == expected - {"old/b.py"}
+    assert Path(run["workdir"], "a.py").read_text() == "22\n"
+    assert not Path(run["workdir"], "old").exists()
+    assert "names model.ckpt, which is not sent" in lab.hpckit("submit", "--dry-run", "--", "cat", "model.ckpt").stderr
+
+
+def test_inputs_choose_what_goes(lab):
+    shared = lab.far.root / "imagenet"
+    lab.far.write({"n01": ""}, shared)
+    lab.write({"data/a.csv": "", "data/deep/b.csv": "", "data/c.raw": "", "models/one/w.pt": "", "models/two/w.pt": ""})
+    lab.write({"exp.yaml": f"run: {LISTING}\ninputs: ['data/**/*.csv', models/one, {shared}]"})
+    assert "nothing matches the input" in lab.refused("submit", "--skip-data")
+    chosen = {"exp.yaml", "data/a.csv", "data/deep/b.csv", "models/one/w.pt"}
+    assert files_in(lab.finish()) == chosen
+    lab.sh("rm data/a.csv; touch data/new.csv")
+    assert files_in(lab.finish("--skip-data")) == chosen
+    assert files_in(lab.finish()) == chosen - {"data/a.csv"} | {"data/new.csv"}
+
+
+def test_the_clusters_own_data_is_never_overwritten(lab):
+    lab.write({"exp.yaml": "run: cat data/x datasets/y", "data/x": "small ", "datasets/y": "sample"})
+    copy = Path(lab.json("sync", "--skip-data")["folder"])
+    lab.far.write({"real/x": "full "}, lab.far.home)
+    lab.far.sh("ln -s ~/real data; mkdir datasets; printf set >datasets/y", cwd=copy)
+    assert "lab has its own data, datasets/y" in lab.hpckit("sync", "--force").stderr
+    assert lab.finish()["text"] == "full set"
+
+
+def test_edits_on_the_cluster_are_not_lost(lab):
+    lab.write({"exp.yaml": "run: cat a.txt", "a.txt": "first"})
+    copy = Path(lab.json("sync")["folder"])
+    lab.far.write({"a.txt": "fixed there", "new.py": "made there"}, copy)
+    assert "a.txt was edited on lab" in lab.hpckit("check").stderr
+    assert lab.finish()["text"] == "fixed there"
+    lab.hpckit("sync", "--pull")
+    assert lab.sh("cat a.txt new.py") == "fixed theremade there"
+    assert "note" not in lab.hpckit("sync").stderr
+    lab.far.write({"a.txt": "there again"}, copy)
+    lab.write({"a.txt": "here too"})
+    assert "changed both here and on lab" in lab.refused("submit")
+    lab.hpckit("sync", "--pull")
+    assert lab.sh("cat a.txt a.txt.lab") == "here toothere again"
+    assert "cut off" not in lab.hpckit("sync", "--force").stderr
+    assert lab.finish()["text"] == "here too"
+
+
+def test_models_are_fetched_there_and_their_pins_come_home(lab, server):
+    commit = server.push("models/lab/tiny", {"config.json": "{}", "model.safetensors": "w"})
+    lab.in_profile(f"export HF_ENDPOINT={server.url} HF_HUB_DISABLE_XET=1")
+    lab.write({"exp.yaml": "run: cat $HF_HUB_CACHE/*/snapshots/*/config.json\nmodels: [lab/tiny]"})
+    assert lab.finish()["text"] == "{}"
+    assert commit in (lab.project / "hpckit.lock").read_text()
+    server.push("models/lab/tiny", {"config.json": "[]", "model.safetensors": "w"})
+    assert lab.finish()["text"] == "{}"
+    lab.hpckit("hf", "fetch", "--update")
+    assert lab.finish()["text"] == "[]"
+    assert {row["repo"] for row in lab.json("hf", "list")} == {"lab/tiny"}
+
+
+def test_an_env_shell_and_an_existing_script(lab):
+    lab.far.sh("python3 -m venv --without-pip ~/env")
+    lab.write({"exp.yaml": "run: x\nvenv: ~/env", "job.sbatch": "#!/bin/bash\n#SBATCH -o %j.log\necho $1\n"})
+    said = lab.hpckit("env", "shell", "--", "bash", "-c", "echo $VIRTUAL_ENV; exit 4", code=4).stdout
+    assert said == f"{lab.far.home}/env\n"
+    assert lab.finish("job.sbatch", "--", "two words")["text"] == "two words\n"
+    assert Path(lab.json("results", "pull")["folder"], "hpckit-job.log").read_text() == "two words\n"
+
+
+@pytest.mark.parametrize("step", ["scontrol", "sbatch"])
+def test_a_lost_connection_gives_one_job_or_none(lab, step):
+    far, gate = lab.far, lab.far.home / "gate"
+    far.wrap(step, f'touch {gate}; while [[ -e {gate} ]]; do sleep 0.1; done; exec "$real" "$@"')
+    lab.in_profile(f"PATH={far.bin}:$PATH")
+    submit = lab.start("hpckit", "submit", "--hold", "--", "true")
+    until(gate.exists)
+    lab.drop_connections()
+    assert "The next hpckit command says whether" in submit.communicate()[1]
+    (far.bin / step).unlink()
+    gate.unlink()
+    if step == "sbatch":
+        assert "cut off queued lab:project-1" in lab.refused("submit", "--hold", "--", "true")
+    else:
+        assert "cut off queued nothing" in lab.hpckit("ps").stderr
+    until(lambda: not far_processes(lab))
+    assert len(far.slurm_jobs()) == len(lab.json("ps")) == (step == "sbatch")
+    assert "cut off" not in lab.hpckit("ps").stderr
+
+
+def test_a_submit_that_has_not_noticed_the_loss_cannot_queue_later(lab):
+    far, gate = lab.far, lab.far.home / "gate"
+    lab.write({"exp.yaml": f"run: 'true'\nprepare: touch {gate}; while [[ -e {gate} ]]; do sleep 0.1; done"})
+    submit = lab.start("hpckit", "submit")
+    until(gate.exists)
+    (ssh,) = psutil.Process(submit.pid).children()
+    with open(f"/proc/{ssh.pid}/fd/0", "wb"):  # keeps the connection up, as a network that has gone silent does
+        submit.kill()
+        submit.wait()
+        assert "cut off queued nothing" in lab.hpckit("ps").stderr
+        assert far_processes(lab)
+        gate.unlink()
+        until(lambda: not far_processes(lab))
+    assert not far.slurm_jobs()
+
+
+def test_ctrl_c_leaves_nothing_on_the_login_node(lab):
+    run = lab.submit("--", "echo up; sleep 100")
+    for command in (["logs", "-f"], ["ps", "--watch"]):
+        process = lab.start("hpckit", *command)
+        next(line for line in process.stdout if "up" in line or "RUNNING" in line)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait() == 130
+        until(lambda: not far_processes(lab))
+    assert lab.show(run)["state"] == "RUNNING"
+    assert lab.hpckit("attach", "--", "bash", "-c", "echo $SLURM_JOB_ID $PWD").stdout.split() == [
+        *run["job_ids"],
+        run["workdir"],
+    ]
+
+
+def test_results_come_home(lab):
+    script = "mkdir out; echo 1 >out/1.ckpt; ln -s 1.ckpt out/last; ln -s /etc/hostname far; echo 2 >$HPCKIT_RUN_DIR/x"
+    lab.write({"exp.yaml": f"run: {script}", "code.py": ""})
+    run = lab.finish()
+    folder = Path(lab.json("results", "pull", run["id"])["folder"])
+    assert folder == lab.project / "results/project-1"
+    found = {str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file()}
+    assert {"work/out/1.ckpt", "work/out/last", "x", "hpckit-job.log", "hpckit-job.sh", "hpckit-run.json"} <= found
+    assert not found & {"work/code.py", "work/far", "PULL-INCOMPLETE"}
+    assert lab.json("results", "pull")["fetched"] == 0
+    lab.write({"x": "mine"}, folder)
+    lab.far.write({"x": "newer", "work/out/1.ckpt": "newer"}, Path(run["dir"]))
+    assert lab.json("results", "pull")["kept"] == ["x"]
+    assert lab.sh("cat x work/out/last", cwd=folder) == "minenewer"
+    assert "lab is up to date" in lab.hpckit("sync").stderr
