@@ -3,12 +3,14 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support.console import Console
-from support.site import until
+from support.site import CLUSTER, until
 
 PROMPT = "researcher@"
 
@@ -103,13 +105,34 @@ def test_the_alias_leads_inside_the_job(lab, site, way, colleague):
     assert alias not in (lab.home / ".ssh/hpckit/config").read_text()
 
 
-def test_where_nodes_take_no_ssh_it_goes_through_srun(lab):
-    # A node of its own, on which no sshd listens.
-    lab.far.wrap("grep", '[[ $* == *:0016* ]] && exit 1; exec "$real" "$@"')
-    lab.in_profile(f"PATH={lab.far.bin}:$PATH")
+@pytest.fixture
+def no_sshd_on_the_cpu_node(shared_folder):
+    """Other tests' sessions there work either way."""
+    sshd = psutil.Process(int((CLUSTER / "run/sshd-cpu-001.pid").read_text()))
+    slurmd = (CLUSTER / "run/slurmd-cpu-001.pid").read_text().strip()
+    sshd.kill()
+    yield
+    options = ["-f", CLUSTER / "etc/sshd_config", f"-oPidFile={CLUSTER}/run/sshd-cpu-001.pid"]
+    subprocess.run(["nsenter", "-t", slurmd, "--mount", "--net", "--uts", "/usr/sbin/sshd", *options], check=True)
+
+
+def test_where_nodes_take_no_ssh_it_goes_through_srun(lab, no_sshd_on_the_cpu_node):
+    console = Console(lab)
+    console.type("hpckit debug")
+    console.sees(f"{PROMPT}cpu-001")
+    console.type("kept=$((40 + 2)); echo set-$kept")
+    console.sees("set-42")
+    console.close()
     session = lab.json("debug")
     assert "proxycommand" in lab.call("ssh", "-G", session["ssh_alias"]).stdout
     assert lab.call("ssh", session["ssh_alias"], "echo $SLURM_JOB_ID").stdout.split() == session["job_ids"]
+    console = Console(lab)
+    console.type("hpckit debug")
+    console.sees("kept=")
+    console.type("echo state-$kept")
+    console.sees("state-42")
+    console.type("exit")
+    until(lambda: is_released(lab.far, session))
 
 
 def test_it_shows_why_it_waits_and_ctrl_c_gives_up(lab):
