@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
+def write_atomically(path: Path, text: str | bytes, mode: int = 0o666) -> None:
     """Write by rename, so that a reader on any node sees the old text or the new, never a part."""
     draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
+            file.write(text if isinstance(text, bytes) else text.encode(errors="surrogateescape"))
         os.replace(draft, path)
     except BaseException:
         draft.unlink(missing_ok=True)

@@ -63,7 +63,7 @@ def start(file: Path | None, overrides: Overrides, idle: int, check: bool, runs:
         raise InputError(f"{file}: `debug` takes an experiment file, not a script. Use -p and --gpu instead.")
     experiment = draft.experiment
     cpus = experiment.cpus or (experiment.ranks_per_node if experiment.launcher else None)
-    experiment = replace(experiment, cpus=cpus, launcher=None, procs=None, requeue=None, warn=None)
+    experiment = replace(experiment, cpus=cpus, launcher=None, procs=None, requeue=None, warn=None, results=None)
     draft = _with_a_gpu_partition(draft._replace(experiment=experiment), progress)
     with tracking.storage_in_use():
         plan = Planner(config, Options(check=check), problems, progress).plan_session(draft, Session(idle=idle))

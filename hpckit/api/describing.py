@@ -1,5 +1,7 @@
 """What is told about a run. Programs rely on the JSON keys, so they are only ever added to."""
 
+import math
+import shlex
 import time
 from itertools import islice
 from pathlib import Path
@@ -46,7 +48,31 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
         "commit": code["commit"] if (code := run.record["code"]) else None,
         "vars": run.record["experiment"].get("vars", {}),
         "rerun_of": run.record["rerun_of"],
+        "metric": _described_metric(run, status),
+        "push": push_state(run, status),
     }
+
+
+def metric_value(run: Run, status: Status) -> float | None:
+    if status.finished or not status.started or "metric" not in run.record["experiment"]:
+        return None if status.metric is None else float(status.metric)
+    from hpckit.results.metrics import latest
+
+    return latest(run, has_ended=False)
+
+
+def _described_metric(run: Run, status: Status) -> dict[str, Any] | None:
+    if not (metric := run.record["experiment"].get("metric")):
+        return None
+    value = metric_value(run, status)
+    return {"name": metric["name"], "value": value if value is not None and math.isfinite(value) else None}
+
+
+def push_state(run: Run, status: Status) -> str | None:
+    """For a run with `results.push` that has ended: `pushed`, or `due`."""
+    if not (run.record["experiment"].get("results") and status.finished and status.started):
+        return None
+    return "pushed" if run.events().get("pushed") else "due"
 
 
 def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
@@ -57,7 +83,23 @@ def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
         describe(run, status)
         | {"code": str(code) if code else None, "outputs": found}
         | describe_provisions(store.root, run.record.get("provisions"))
+        | _efficiency(run, status)
+        | {"wandb_sync": _wandb_sync(run)}
     )
+
+
+def _efficiency(run: Run, status: Status) -> dict[str, Any]:
+    from hpckit.advice.efficiency import advise
+    from hpckit.results.usage import sum_up
+
+    usage = sum_up(run)
+    return {"usage": usage and usage._asdict(), "advice": list(advise(run, status, usage)) if usage else []}
+
+
+def _wandb_sync(run: Run) -> str | None:
+    tops = [run.dir] if run.batch or run.is_session else [run.dir, run.workdir]
+    found = [path for top in tops for inner in ("wandb", "*/wandb") for path in top.glob(f"{inner}/offline-run-*")]
+    return shlex.join(["wandb", "sync", *map(str, sorted(set(found)))]) if found else None
 
 
 def describe_provisions(storage: Path, provisions: Provisions | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from hpckit.spec.config import PROJECT_FILE_NAME
 from hpckit.spec.env_files import LOCK_ENDING, PINS_NAME, lock_for
 from hpckit.spec.experiment import Experiment, is_rooted
 from hpckit.spec.project import Source
-from hpckit.spec.secrets import HUB_TOKENS, optional_secrets
+from hpckit.spec.secrets import HUB_TOKENS, hub_token, optional_secrets
 
 if TYPE_CHECKING:
     from hpckit.hosts.offer import Offer
@@ -36,6 +36,8 @@ class Parcel(NamedTuple):
         for experiment, source in self.experiments:
             tokens = HUB_TOKENS if experiment.repos or self.needs_tokens else ()
             found |= optional_secrets([*experiment.secrets, *tokens], source)
+            if experiment.results:
+                found |= optional_secrets(["HF_REPO"], source) | ({"HF_TOKEN": t} if (t := hub_token(source)) else {})
         return found
 
     def offer(self, storage: Path) -> "Offer":

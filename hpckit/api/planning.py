@@ -11,7 +11,7 @@ from hpckit.advice import storage
 from hpckit.advice.check import Checker, lasting_refusal
 from hpckit.advice.shell_text import check_text
 from hpckit.api import Progress, checking
-from hpckit.api.describing import describe_code
+from hpckit.api.describing import describe_code, staged
 from hpckit.api.drafts import Draft, load_drafts, redraft
 from hpckit.api.tracking import statuses
 from hpckit.errors import InputError
@@ -44,6 +44,7 @@ class Options(NamedTuple):
     dry_run: bool = False  # store nothing
     check: bool = True
     thorough: bool = False  # trust no cache, and ask sbatch too
+    profiler: str | None = None
 
 
 class Plan(NamedTuple):
@@ -58,6 +59,7 @@ class Plan(NamedTuple):
     rerun_of: str | None = None
     resumed: Run | None = None  # the ended run whose folder the job continues in
     session: Session | None = None
+    profiler: str | None = None
 
 
 def plan_submit(
@@ -107,6 +109,7 @@ class Planner:
         for index, provisioner in provisioners.items():
             if provisioner:
                 plans[index] = plans[index]._replace(provisions=provisioner.provide())
+        self._check_profiler(plans)
         if any(provisioners.values()):
             listings = self._list(to_freeze)
         # Experiments that are submitted together share a project, so each one's code is kept free of all their secrets.
@@ -125,6 +128,7 @@ class Planner:
         )
         if code and (provisioner := self._provisioner(plan)):
             plan = plan._replace(provisions=provisioner.provide_again(run, self.store.code(code["snapshot"])))
+        self._check_profiler([plan])
         return plan._replace(code=code, rerun_of=run.id)
 
     def plan_session(self, draft: Draft, session: Session) -> Plan:
@@ -137,6 +141,14 @@ class Planner:
         self._finish_checks([plan])
         plan = plan._replace(launch=plan.launch._replace(salloc=draft.site.debug == "salloc"), session=session)
         return plan._replace(provisions=provisioner.provide() if provisioner else None)
+
+    def _check_profiler(self, plans: Sequence[Plan]) -> None:
+        """After staging, as it looks into the env."""
+        for plan in plans if self.options.profiler and self.options.check else ():
+            from hpckit.api.preparing import check_profiler
+
+            ready = staged(self.store.root, plan.provisions) if plan.provisions else None
+            check_profiler(plan.draft, ready, str(plan.profiler), self.progress)
 
     def _provisioner(self, plan: Plan) -> "Provisioner | None":
         if not needs_staging(plan.draft.experiment):
@@ -172,6 +184,7 @@ class Planner:
                 )
             with problems.at():
                 secrets = find_secrets(experiment, draft.source, problems)
+                experiment, secrets = checking.ready_to_push(experiment, draft.source, secrets, problems)
         name = LOCAL
         with problems.at(checking.where(experiment, "partition")):
             name = choose.name_for(experiment.partition)
@@ -196,7 +209,7 @@ class Planner:
             checking.check_on_cluster(draft, self._checker, try_out, problems)
             if not self._nodes_are_here():
                 checking.check_visible(draft, self.store.root, problems, self.progress.warn)
-        return Plan(self.store, draft, scheduler, launch)
+        return Plan(self.store, draft, scheduler, launch, profiler=self.options.profiler)
 
     def _nodes_are_here(self) -> bool:
         return bool(self._checker.cluster and self._checker.cluster.is_this_machine)

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hpckit import locks
 from hpckit.api import Progress
 from hpckit.api.drafts import Draft
-from hpckit.errors import HpckitError
+from hpckit.errors import HpckitError, InputError
 from hpckit.files import short_hash, write_atomically
 from hpckit.processes import Finished, run_tool
 from hpckit.schedulers.environment import job_environment
@@ -70,6 +71,19 @@ def run_prepare(
         if code := run_in_environment(draft, staged(), command, secrets, progress.output).code:
             raise HpckitError(f"{experiment.where('prepare')}: `prepare` exited with code {code}. Its output is above.")
         write_atomically(stamp, settings)
+
+
+def check_profiler(draft: Draft, staged: Staged | None, profiler: str, progress: Progress) -> None:
+    module, text = {"line": "line_profiler", "memory": "memray"}.get(profiler), draft.experiment.command_text
+    if not module or draft.existing or (staged and staged.prefix and not staged.prefix.exists()):
+        return
+    named = re.search(r"(?<!\S)[\w./-]*python[0-9.]*(?!\S)", text)
+    command = (named[0] if named else "python3", "-c", f"import {module}")
+    if run_in_environment(draft, staged or Staged(None, {}), command, {}, lambda line: None).code:
+        lack = f"--profiler {profiler} needs {module}, which the job's {command[0]} does not have. Add it to the env."
+        if not re.search(r"activate|\buv run|pip3? install|PATH=|\bmodule\b", text):  # the job may choose another
+            raise InputError(lack)
+        progress.warn(f"Unless the job's own lines bring it: {lack}")
 
 
 def _exists(typed: str, folder: Path) -> bool:

@@ -38,7 +38,15 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
     address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": host, "PROBE_PORT": port or hub.scheme}
     experiment = replace(draft.experiment, name="doctor", run=script, vars={**draft.experiment.vars, **address})
     experiment = replace(
-        experiment, launcher=None, procs=None, requeue=None, warn=None, prepare=None, models=(), datasets=()
+        experiment,
+        launcher=None,
+        procs=None,
+        requeue=None,
+        warn=None,
+        prepare=None,
+        models=(),
+        datasets=(),
+        results=None,
     )
     experiment = replace(experiment, nodes=None, time=experiment.time if "time" in overrides.keys else _SECONDS)
     source = draft.source

@@ -26,6 +26,11 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
     with problems.at():
         experiment, source = load_file(file, overrides, problems)
         check_text(experiment, problems, progress.warn)
+        if experiment.results:
+            problems.add(
+                experiment.where("results"),
+                "a committed script runs without hpckit, so it cannot push. Use `hpckit submit`.",
+            )
         site = site_settings((), source.project, problems)
         find_secrets(experiment, source, problems, required=False)
     problems.raise_if_any()

@@ -47,7 +47,7 @@ def host_of_run(config: Config, cluster: str | None, typed: str | None, warn: Wa
         return named_host(config, prefix)
     if cluster:
         return named_host(config, cluster)
-    found = _places(config, typed)
+    found = places_of(config, typed)
     if LOCAL in found and found[LOCAL][1]:  # that is this run's whole id, as `submit` printed it
         for name in (name for name, (_, is_id) in found.items() if is_id and name != LOCAL):
             warn(f"This is the {typed} of this machine. There is also {name}:{typed}.")
@@ -74,7 +74,7 @@ def by_host(config: Config, cluster: str | None, typed: Sequence[str], warn: War
     return groups or {host_of_run(config, cluster, None, warn): []}
 
 
-def _places(config: Config, typed: str | None) -> dict[str, tuple[float, bool]]:
+def places_of(config: Config, typed: str | None) -> dict[str, tuple[float, bool]]:
     """By the name of each place that has such a run: when it was submitted, and whether its very id was typed."""
     from hpckit.hosts.memory import Memory
     from hpckit.runs.lookup import find_run

@@ -23,7 +23,7 @@ from hpckit.script import quoting
 from hpckit.script.render import RunPaths, render_session, render_submitted, render_wrapper
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.project import TREE_NAME, find_project
-from hpckit.staging.runtime import runtime_folder
+from hpckit.staging.runtime import program_archive, runtime_folder
 
 
 def preview(plan: Plan) -> tuple[str, str]:
@@ -117,6 +117,7 @@ def _record(plan: Plan) -> Record:
         after=[run.id for run in plan.launch.after],
         provisions=plan.provisions,
         earlier=None,
+        profiler=plan.profiler,
         session=plan.session,
         request=caller.current.request if caller.current else None,
         outcome=None,
@@ -127,7 +128,8 @@ def _script(plan: Plan, folder: Path, create: bool) -> str:
     experiment, source, site, _, existing = plan.draft
     if existing:
         command = [*existing.interpreter, str(folder / OWN_SCRIPT_NAME), *existing.batch["arguments"]]
-        return render_wrapper(folder, EVENTS_NAME, existing.batch["file_name"], existing.header, command)
+        runtime = runtime_folder(plan.store.root, create)
+        return render_wrapper(folder, EVENTS_NAME, existing.batch, existing.header, command, runtime, plan.profiler)
     paths = RunPaths(
         id=folder.name,
         dir=folder,
@@ -140,6 +142,8 @@ def _script(plan: Plan, folder: Path, create: bool) -> str:
         secrets=secrets_file(folder) if _secrets_need_a_file(plan) else None,
         conda=find_conda() if experiment.conda else None,
         is_resumed=bool(plan.resumed),
+        profiler=plan.profiler,
+        program=program_archive(plan.store.root, create) if experiment.results else None,
         staged=staged(plan.store.root, plan.provisions) if plan.provisions else None,
     )
     if plan.session:

@@ -161,8 +161,17 @@ def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run])
         known |= scheduler.statuses(group)
         for run in group:
             if known[run.id].finished:
-                run.settle(_with_cause(run, known[run.id]))
+                run.settle(_with_metric(run, _with_cause(run, known[run.id])))
     return {run.id: run.outcome or known[run.id] for run in runs}
+
+
+def _with_metric(run: Run, status: Status) -> Status:
+    if "metric" not in run.record["experiment"]:
+        return status
+    from hpckit.results.metrics import latest
+
+    value = latest(run, has_ended=True)
+    return status._replace(metric=None if value is None else repr(value))
 
 
 def _with_cause(run: Run, status: Status) -> Status:

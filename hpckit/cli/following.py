@@ -37,6 +37,11 @@ def wait_for(
         if unfinished := [run for run in runs if not run.outcome]:
             click.echo(f"\nStopped watching. To end the job too: {output.command_for('cancel', *unfinished)}", err=True)
         raise
+    if any("results" in run.record["experiment"] for run in runs):
+        from hpckit.api.pushing import push_what_is_due
+
+        push_what_is_due(store, runs, known, terminal)
+        terminal.clear()
     return known
 
 

@@ -9,7 +9,7 @@ import click
 
 from hpckit import caller
 from hpckit.api import tracking
-from hpckit.api.describing import describe, partition
+from hpckit.api.describing import describe, partition, push_state
 from hpckit.cli import output, places
 from hpckit.errors import HpckitError
 from hpckit.runs.run import Run
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hpckit.cli.remote import Errand
 
 Row = dict[str, Any]
-HEADER = ("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "DETAIL")
+_HEADER = ("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "METRIC", "DETAIL")
 
 
 class Listing(NamedTuple):
@@ -93,6 +93,7 @@ def _rows(listed: Sequence[tuple[Run, Status]], as_json: bool) -> list[Row]:
 
 
 def _cells(run: Run, status: Status) -> list[str]:
+    detail = output.detail(status) or ("" if status.finished else status.nodes or "")
     return [
         run.label,
         output.state(status),
@@ -100,8 +101,15 @@ def _cells(run: Run, status: Status) -> list[str]:
         partition(run, status) or "",
         run.job_id or "",
         f"{output.span(time.time() - run.record['created'])} ago",
-        output.detail(status) or ("" if status.finished else status.nodes or ""),
+        output.metric(run, status),
+        ", ".join(filter(None, [detail, "not pushed yet" if push_state(run, status) == "due" else ""])),
     ]
+
+
+def table(rows: Sequence[Row]) -> list[list[str]]:
+    """With a column for the metric only if some run has one."""
+    cells, column = [list(_HEADER), *(row["shown"] for row in rows)], _HEADER.index("METRIC")
+    return cells if any(row[column] for row in cells[1:]) else [row[:column] + row[column + 1 :] for row in cells]
 
 
 def _merged(answers: Sequence[list[Row]]) -> list[Row]:

@@ -16,7 +16,8 @@ COMMANDS = (
     *("init", "cluster", "doctor", "avail"),
     *("submit", "check", "render", "rerun"),
     *("ps", "show", "logs", "wait", "why", "release", "cancel"),
-    *("debug", "attach", "results"),
+    *("debug", "attach"),
+    *("metrics", "profile", "board", "results"),
     *("sync", "prepare", "env", "hf", "gc"),
     "completion",
 )

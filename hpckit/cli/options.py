@@ -17,6 +17,7 @@ yes_option = click.option("-y", "--yes", is_flag=True, help="Ask nothing, and ag
 cluster_option = click.option(
     "--cluster", metavar="NAME", envvar="HPCKIT_CLUSTER", help="A cluster from the config, or `local` for this machine."
 )
+port_option = click.option("--port", metavar="N", type=click.IntRange(0, 65535), default=0, help="Else any free one.")
 assignment_option = click.option("-s", "--set", "assignments", metavar="VAR=VALUE", multiple=True, help="Change a var.")
 
 
@@ -82,6 +83,10 @@ def launch_options(command: F) -> F:
         ),
         click.option("--dry-run", is_flag=True, help="Check everything and print the script; submit nothing."),
         click.option("--no-check", is_flag=True, help="Skip the checks against the cluster, the script and the env."),
+        click.option("--profile", is_flag=True, help="Record where the time goes, for `hpckit profile`."),
+        click.option(
+            "--profiler", type=click.Choice(["cpu", "line", "memory"]), help="With cProfile, line_profiler or memray."
+        ),
         click.option("--wait", is_flag=True, help="Wait for the end. Exit 1 unless the run completed."),
         click.option("-f", "--follow", is_flag=True, help="Like --wait, and print the log as it grows."),
         yes_option,

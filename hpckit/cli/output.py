@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hpckit.api.describing import cause, describe
+from hpckit.api.describing import cause, describe, metric_value
 from hpckit.cli.terminal import Terminal as Terminal
 from hpckit.cli.terminal import Warnings as Warnings
 from hpckit.cli.terminal import print_json as print_json
 from hpckit.runs.run import Run
 from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment
-from hpckit.spec.units import describe_bytes, describe_duration, plural
+from hpckit.spec.units import describe_bytes, describe_duration, describe_number, plural
 
 if TYPE_CHECKING:
     from hpckit.advice.explanation import Explanation
@@ -66,6 +66,11 @@ def detail(status: Status) -> str:
     code = f"exit code {status.exit_code}" if status.exit_code else ""
     reason = "" if (status.reason or "").lower() == words.replace(" ", "") else status.reason
     return ", ".join(filter(None, [words, reason or code]))
+
+
+def metric(run: Run, status: Status) -> str:
+    value = metric_value(run, status)
+    return "" if value is None else f"{run.record['experiment']['metric']['name']} {describe_number(value)}"
 
 
 def summary(run: Run, status: Status) -> str:

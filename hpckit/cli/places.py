@@ -44,13 +44,43 @@ def _placed(forward: Forward) -> Callable[[F], F]:
     return decorate
 
 
-def errand_for(config: "Config", host: "Host", flags: Flags, parcel: "Parcel | None" = None) -> "Errand":
+def errand_for(
+    config: "Config", host: "Host", flags: Flags, parcel: "Parcel | None" = None, command: Command | None = None
+) -> "Errand":
     from hpckit.cli.remote import Errand
     from hpckit.cli.terminal import Terminal
 
     errand = Errand(config, host, Terminal(bool(flags.get("yes"))), parcel)
     errand.submits = "hold" in flags and not flags["dry_run"]
+    if command and (command.__name__ in ("rerun", "wait", "why") or flags.get("follow")):  # to pass on, or to mask
+        errand.send_earlier_secrets()
     return errand
+
+
+def hosts_of(typed: Sequence[str], cluster: str | None) -> "tuple[Config | None, Mapping[Host | None, Sequence[str]]]":
+    if not (config := config_with_hosts(cluster)):
+        return None, {None: typed}
+    from hpckit.api.routing import by_host
+    from hpckit.cli.terminal import Terminal
+
+    return config, by_host(config, cluster, typed, Terminal().warn)
+
+
+def ask_hosts_of(
+    typed: Sequence[str],
+    cluster: str | None,
+    function: Callable[..., Any],
+    with_secrets: bool = False,
+    **arguments: Any,
+) -> list[Any]:
+    """What the function gives on each machine that has some of the runs."""
+    (config, groups), answers = hosts_of(typed, cluster), []
+    for host, words in groups.items():
+        errand = errand_for(config, host, {}) if config and host else None
+        if errand and with_secrets:
+            errand.send_earlier_secrets(with_token=True)
+        answers.append(errand.run(function, typed=words, **arguments) if errand else function(words, **arguments))
+    return answers
 
 
 @_placed
@@ -88,10 +118,7 @@ def on_host_of_runs(config: "Config", cluster: str | None, command: Command, fla
     if flags.get("partition") in config.hosts and host_for(config, None, flags["partition"]) not in (host, None):
         raise InputError("A run is repeated where its code is frozen. For another machine, use `hpckit submit`.")
     if host:
-        errand = errand_for(config, host, flags)
-        if "hold" in flags:
-            errand.send_earlier_secrets()
-        errand.run(command, **flags)
+        errand_for(config, host, flags, command=command).run(command, **flags)
     return bool(host)
 
 
@@ -110,7 +137,7 @@ def _on_each(config: "Config", groups: "Mapping[Host | None, list[str]]", comman
             try:
                 with errors_as_messages():
                     own = flags | {"typed": tuple(typed)}
-                    errand_for(config, host, own).run(command, **own) if host else command(**own)
+                    errand_for(config, host, own, command=command).run(command, **own) if host else command(**own)
             except click.exceptions.Exit as end:
                 codes.append(end.exit_code)
         listed += json.loads(printed.buffer.getvalue() or "[]")

@@ -37,7 +37,7 @@ def ps(everything: bool, watch: bool, cluster: str | None, as_json: bool) -> Non
     if as_json:
         print_json([row["shown"] for row in listing.rows])
     elif listing.rows:
-        output.print_table([listings.HEADER, *(row["shown"] for row in listing.rows)])
+        output.print_table(listings.table(listing.rows))
         if listing.is_cut:
             click.echo("For runs that ended earlier: hpckit ps -a", err=True)
     elif listing.is_whole:
@@ -48,12 +48,12 @@ def _watch(tables: Iterator[list[dict[str, Any]]], warnings: list[str]) -> None:
     """On a terminal the table is redrawn in place. Elsewhere it is printed whenever a state changes."""
     import shutil
 
-    from hpckit.cli.listings import HEADER
+    from hpckit.cli.listings import table
     from hpckit.cli.output import table_lines
 
     printed = None
     for listed in tables:
-        header, *rows = table_lines([HEADER, *(row["shown"] for row in listed)])
+        header, *rows = table_lines(table(listed))
         if sys.stdout.isatty():
             footer = ["", *warnings[-3:], f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this."]
             room = max(1, shutil.get_terminal_size().lines - len(footer) - 2)

@@ -32,9 +32,9 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
     try:
         with tracking.storage_in_use():
-            plans = make_plans(
-                Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"]), terminal
-            )
+            options = Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"])
+            profiler = flags["profiler"] or ("cpu" if flags["profile"] else None)
+            plans = make_plans(options._replace(profiler=profiler), terminal)
             if flags["dry_run"]:
                 _print_previews(plans, as_json)
                 return

@@ -23,7 +23,7 @@ from hpckit.hosts.wire import Message
 from hpckit.spec.config import Config
 from hpckit.spec.hosts import Host
 from hpckit.spec.project import find_project, locate
-from hpckit.spec.secrets import optional_secrets
+from hpckit.spec.secrets import hub_token, optional_secrets
 
 if TYPE_CHECKING:
     from hpckit.hosts.syncing import OnEdit
@@ -52,9 +52,12 @@ class Errand:
         real = path.parent.resolve() / path.name
         return Path(os.path.relpath(real, self.folder)) if real.is_relative_to(self.project) else path
 
-    def send_earlier_secrets(self) -> None:
+    def send_earlier_secrets(self, with_token: bool = False) -> None:
         """For a run whose experiment only the host knows."""
-        self.secrets |= optional_secrets(self.memory.read()["secrets"], locate(Path.cwd()))
+        names, here = self.memory.read()["secrets"], locate(Path.cwd())
+        self.secrets |= optional_secrets(names, here)
+        if (with_token or "HF_TOKEN" in names) and (token := hub_token(here)):
+            self.secrets["HF_TOKEN"] = token
 
     def run(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         """What the function returns there. It is one of this package's, or a command."""

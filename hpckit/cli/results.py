@@ -5,40 +5,100 @@ import click
 
 from hpckit.cli.options import cluster_option, json_option, run_argument
 
+_repo_option = click.option("--repo", metavar="NAME", help="On the Hub. The default is `results.push`, or HF_REPO.")
+
 
 @click.group()
 def results() -> None:
-    """Bring a run's outputs, log and script to this machine.
+    """List, fetch and upload results: a run's outputs, log, script, settings and metrics.
 
     \b
     Examples:
       hpckit results pull dit-1
+      hpckit results push dit-1 --repo my-name/my-results
+      hpckit results pull dit --from hub
     """
+
+
+@results.command("list")
+@_repo_option
+@cluster_option
+@json_option
+def list_(repo: str | None, cluster: str | None, as_json: bool) -> None:
+    """List the runs that have results, and where those are."""
+    from hpckit.cli import output, transfers
+    from hpckit.cli.terminal import printable
+
+    rows = transfers.list_results(repo, cluster, output.Terminal())
+    if as_json:
+        output.print_json(rows)
+    elif not rows:
+        click.echo("No run has results yet.", err=True)
+    else:
+        hub = {"pushed": "pushed", "due": "not pushed yet", "incomplete": "incomplete", None: "-"}
+        cells = [
+            [
+                printable(r["id"]),
+                r["state"] or "-",
+                r["submitted"][:16].replace("T", " "),
+                r["host"] or "-",
+                hub[r["hub"]],
+            ]
+            for r in rows
+        ]
+        output.print_table([["RUN", "STATE", "SUBMITTED (UTC)", "HOST", "HUB"], *cells])
 
 
 @results.command()
 @run_argument()
 @click.option("-o", "--out", metavar="DIR", type=click.Path(path_type=Path, file_okay=False), help="Not results/RUN.")
+@click.option("--from", "place", metavar="PLACE", help="`hub`, `host` or a cluster. Else its host, then the Hub.")
+@_repo_option
 @cluster_option
 @json_option
-def pull(typed: str | None, out: Path | None, cluster: str | None, as_json: bool) -> None:
+def pull(
+    typed: str | None, out: Path | None, place: str | None, repo: str | None, cluster: str | None, as_json: bool
+) -> None:
     """Copy a run's results into results/RUN.
 
     Run it again to fetch what is new, or to go on after a break. A file that you changed is never replaced.
     """
-    from hpckit.cli import output, pulling
+    from hpckit.cli import output, transfers
     from hpckit.spec.units import describe_bytes, plural
     from hpckit.staging.gaps import some
 
     terminal = output.Terminal()
-    source = pulling.from_its_host(typed, cluster, terminal)
-    folder, pulled = pulling.pull(source, out, terminal)
+    origin = transfers.find_origin(typed, place, repo, cluster, terminal)
+    folder, pulled = transfers.pull(origin, out, terminal)
     if pulled.kept:
         terminal.warn(f"Changed here, so not replaced: {some(pulled.kept)}. To get the run's, move yours away.")
     terminal.clear()
-    facts: dict[str, Any] = {"id": source.label, "folder": str(folder.absolute()), "from": source.place}
+    facts: dict[str, Any] = {"id": origin.label, "folder": str(folder.absolute()), "from": origin.place}
     if as_json:
         output.print_json(facts | pulled._asdict())
     else:
         fetched = f"{pulled.fetched:,} fetched ({describe_bytes(pulled.size)})" if pulled.fetched else "none new"
-        click.echo(f"{source.label}  {plural(pulled.files, 'file')}, {fetched}, in {folder}")
+        click.echo(
+            f"{origin.label}  {plural(pulled.files, 'file')}, {fetched}{' from the Hub' * (origin.place == 'hub')}, in {folder}"
+        )
+
+
+@results.command()
+@click.argument("typed", metavar="[RUN|FOLDER]", required=False)
+@_repo_option
+@click.option("--public", is_flag=True, help="If the repository is new, let anybody read it.")
+@cluster_option
+@json_option
+def push(typed: str | None, repo: str | None, public: bool, cluster: str | None, as_json: bool) -> None:
+    """Upload an ended run's results, or a folder, to the Hub.
+
+    A file that holds a secret is left out, and the log is masked. Run it again to go on after a break.
+    """
+    from hpckit.cli import output, transfers
+    from hpckit.spec.units import describe_bytes, plural
+
+    pushed = transfers.push(typed, repo, public, cluster)
+    if as_json:
+        output.print_json(pushed._asdict())
+    else:
+        click.echo(f"{pushed.id}  {plural(pushed.files, 'file')}, {describe_bytes(pushed.size)}, at {pushed.url}")

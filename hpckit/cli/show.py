@@ -24,9 +24,11 @@ def show(typed: str | None, as_json: bool) -> None:
       hpckit show
       hpckit show dit-1 --json
     """
+    from hpckit.advice.efficiency import describe_usage
     from hpckit.api import tracking
     from hpckit.api.describing import describe_code, describe_fully
     from hpckit.cli import output
+    from hpckit.results.usage import Usage
     from hpckit.spec.units import plural
 
     store = tracking.open_store()
@@ -59,6 +61,13 @@ def show(typed: str | None, as_json: bool) -> None:
         "log": facts["log"],
         "workdir": facts["workdir"],
         "outputs": "\n".join(written) or (None if run.batch else "none" if status.finished else "none yet"),
+        "metric": output.metric(run, status),
+        "results": experiment.results
+        and f"{experiment.results.push}, {'pushed' if facts['push'] == 'pushed' else 'not pushed yet'}",
+        "wandb": facts["wandb_sync"]
+        and f"ran offline. Where its folder and the internet can be reached:\n{facts['wandb_sync']}",
+        "usage": facts["usage"] and "\n".join(describe_usage(Usage(**facts["usage"]))),
+        "advice": "\n".join(facts["advice"]),
     }
     click.echo(output.summary(run, status))
     for label, text in rows.items():

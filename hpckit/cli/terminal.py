@@ -102,3 +102,8 @@ def hand_over(argv: Sequence[str], variables: Mapping[str, str]) -> None:
         caller.current.tell("shell", [argv, os.getcwd()])
     else:
         os.execvpe(argv[0], list(argv), variables)
+
+
+def printable(text: str) -> str:
+    """For text that a program or another machine has chosen."""
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -2,11 +2,13 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from hpckit.errors import HpckitError
@@ -79,6 +81,26 @@ class Connection:
         if "ControlMaster" in ssh_files.parts().get(self.part, ""):  # else the login is the user's own
             subprocess.run([*self.argv("-Ostop"), self.alias], capture_output=True)
 
+    @contextmanager
+    def forwarding(self, near_port: int, far_port: int) -> Iterator[None]:
+        """Through the login that is open, with no process of its own."""
+        shared = [word for word in self.argv() if word != "-oClearAllForwardings=yes"]
+        ports = ["-L", f"127.0.0.1:{near_port}:127.0.0.1:{far_port}", self.alias]
+        subprocess.run([*shared, "-Oforward", *ports], capture_output=True)
+        try:
+            try:
+                with socket.create_connection(("127.0.0.1", near_port), timeout=30) as trial:
+                    trial.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
+                    if not trial.recv(1):
+                        raise ConnectionError
+            except OSError:
+                raise HpckitError(
+                    f"{self.host.name} does not forward ports. Pull the results, and view them here."
+                ) from None
+            yield
+        finally:
+            subprocess.run([*shared, "-Ocancel", *ports], capture_output=True)
+
     def unreachable(self, said: str) -> Unreachable:
         lines = [line.strip() for line in said.splitlines() if line.strip()]
         fix = f"Check the network or VPN, and that `ssh {self.host.ssh}` works."
@@ -114,12 +136,12 @@ class Connection:
         flags = [*(["-l", user] if user else []), *(["-p", str(port)] if port else [])]
         own = self.settings(*flags, *(["-J", self.host.jump] if self.host.jump else []), name)
         settings = [] if self.alias == name else _differences(own, self.settings(self.alias))
-        socket = short_hash(self.part if settings else name)[:10]
+        stem = short_hash(self.part if settings else name)[:10]
         sockets = ssh_files.folder()
-        if not (is_in_home := len(os.fsencode(f"{sockets}/{socket}-{own['user'][0]}")) <= _LONGEST_SOCKET):
+        if not (is_in_home := len(os.fsencode(f"{sockets}/{stem}-{own['user'][0]}")) <= _LONGEST_SOCKET):
             sockets = Path(f"/tmp/hpckit-ssh-{os.getuid()}")
-        shares_already = not settings and "controlpath" in own and socket not in own["controlpath"][0]
-        values = {"sockets": None if shares_already else sockets, "socket": socket, "is_in_home": is_in_home}
+        shares_already = not settings and "controlpath" in own and stem not in own["controlpath"][0]
+        values = {"sockets": None if shares_already else sockets, "socket": stem, "is_in_home": is_in_home}
         ssh_files.set_part(self.part, ssh_files.render("host.j2", alias=self.alias, settings=settings, **values))
 
 

@@ -30,14 +30,14 @@ class HuggingFace:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
     def newest_commit(self) -> str:
-        with self._explained():
+        with self.explained():
             info = self.api.repo_info(
                 self.repo.repo, revision=self.repo.branch, repo_type=self.repo.kind, timeout=_TIMEOUT
             )
         return str(info.sha)
 
     def files(self, commit: str) -> list[File]:
-        with self._explained():
+        with self.explained():
             # The listing takes no timeout, so this finds out whether the hub answers at all.
             self.api.repo_info(self.repo.repo, revision=commit, repo_type=self.repo.kind, timeout=_TIMEOUT)
             tree = self.api.list_repo_tree(self.repo.repo, recursive=True, revision=commit, repo_type=self.repo.kind)
@@ -51,7 +51,7 @@ class HuggingFace:
         """The client's own download starts from nothing after an interruption, so this asks for the rest itself."""
         if file.size > hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # served only through Xet, which does not resume
             folder = partial.with_suffix(".client")
-            with self._explained():
+            with self.explained():
                 fetched = self.api.hf_hub_download(
                     self.repo.repo, file.path, repo_type=self.repo.kind, revision=commit, local_dir=folder
                 )
@@ -60,7 +60,7 @@ class HuggingFace:
         pauses = list(_PAUSES)
         while (had := partial.stat().st_size) < file.size and not stop.wait(pauses.pop(0)):
             try:
-                with self._explained():
+                with self.explained():
                     self._append(self._url(commit, file.path), had, partial, stop)
             except Unreachable:
                 if not pauses and partial.stat().st_size == had:
@@ -69,6 +69,15 @@ class HuggingFace:
                 pauses = list(_PAUSES)
             elif not pauses:
                 return
+
+    def read(self, commit: str, path: str) -> bytes:
+        with self.explained():
+            headers = build_hf_headers(token=self.token)
+            reply = hub.get_session().get(
+                self._url(commit, path), headers=headers, timeout=_TIMEOUT, follow_redirects=True
+            )
+            hub.hf_raise_for_status(reply)
+            return bytes(reply.content)
 
     def _append(self, url: str, had: int, partial: Path, stop: threading.Event) -> None:
         headers = build_hf_headers(token=self.token) | ({"Range": f"bytes={had}-"} if had else {})
@@ -89,7 +98,7 @@ class HuggingFace:
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self, writes: bool = False) -> Iterator[None]:
         """No message quotes the client's, which can hold a signed address."""
         name, kind, site = self.repo.repo, self.repo.kind, without_passwords(self.api.endpoint)
         log_in = "run `hf auth login`, or set HF_TOKEN"
@@ -115,12 +124,17 @@ class HuggingFace:
             code = error.response.status_code
             if code >= 500 or code in (408, 429):
                 raise Unreachable(f"{site} cannot serve {name} now (HTTP {code}). Try again later.") from None
+            if writes:
+                fix = "Check that the token may write, that the name starts with your own, and your quota there."
+                raise InputError(f"{site} refuses the upload to {name} (HTTP {code}). {fix}") from None
             raise InputError(
                 f"{site} refuses {kind} {name} (HTTP {code}). Check its spelling, and your token."
             ) from None
         except (ValueError, KeyError, TypeError):
             raise HpckitError(f"{site} does not answer like the Hub. Check HF_ENDPOINT and any proxy.") from None
         except Exception as error:
+            if writes and isinstance(error, RuntimeError | ConnectionError):  # how the client reports a failed file
+                raise Unreachable(f"The upload to {name} broke off. Push again to go on.") from None
             if not type(error).__module__.startswith(("httpx", "httpcore")):  # its package differs between releases
                 raise
             raise Unreachable(

@@ -1,16 +1,21 @@
 """A run's results as a list of files: its folder without the frozen code and without hpckit's working files."""
 
+import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpckit.errors import InputError
+from hpckit.files import write_atomically
+from hpckit.results.metrics import Metrics
+from hpckit.results.series import as_json
 from hpckit.runs.outputs import outputs
-from hpckit.runs.run import LOG_NAME, Run
+from hpckit.runs.run import LOG_NAME, USAGE_PREFIX, Run
 from hpckit.runs.store import Store
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import RECORD_NAME
 from hpckit.staging.listing import NEVER
 
@@ -27,12 +32,38 @@ class Item(NamedTuple):
 
 def bundle(store: Store, run: Run) -> list[Item]:
     code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
-    own = [run.script, run.own_script, run.dir / RECORD_NAME]
+    own = [run.script, run.own_script, run.dir / RECORD_NAME, *run.dir.glob(f"{USAGE_PREFIX}*"), *_summaries(run)]
     items = items_under(run.dir, [*outputs(run, code), *own])
     for index, log in enumerate(run.logs()):
         with suppress(OSError):
             items.append(_item(f"logs/{log.name}" if index else LOG_NAME, log, log.stat()))
     return items
+
+
+def _summaries(run: Run) -> Iterator[Path]:
+    """The settings and the metrics, in forms that need no hpckit to read."""
+    import yaml
+
+    found = Metrics(run).update(bool(run.outcome or run.events().has_ended)).all()
+    texts = {"hpckit-experiment.yaml": yaml.safe_dump(as_typed(run.experiment), sort_keys=False, allow_unicode=True)}
+    for name, text in (texts | {"hpckit-metrics.json": "".join(as_json(found)) + "\n"}).items():
+        with suppress(OSError):  # on full storage, the rest is needed all the more
+            if not (file := run.dir / name).exists() or file.read_text() != text:
+                write_atomically(file, text)
+            yield file
+
+
+def as_typed(experiment: Experiment) -> dict[str, Any]:
+    """As an experiment file would have it."""
+    keys = json.loads(json.dumps(experiment.to_json()))
+    if gpus := experiment.gpus:
+        keys["gpus"] = f"{gpus.type}:{gpus.number}" if gpus.type else gpus.number
+    keys |= {key: f"{keys[key]}{unit}" for key, unit in (("mem", "M"), ("time", "s")) if keys.get(key)}
+    if experiment.warn:
+        keys["warn"]["before"] = f"{experiment.warn.before}s"
+    for key in keys.keys() & {"models", "datasets"}:
+        keys[key] = [{name: value for name, value in repo.items() if value and name != "kind"} for repo in keys[key]]
+    return dict(keys)
 
 
 def items_under(top: Path, paths: Iterable[Path]) -> list[Item]:

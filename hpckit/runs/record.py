@@ -72,6 +72,7 @@ class Record(TypedDict):
     after: list[str]
     provisions: Provisions | None
     earlier: Earlier | None
+    profiler: str | None  # `cpu`, `line` or `memory`
     session: Session | None
     request: str | None  # the call from another machine that submitted it
     outcome: dict[str, Any] | None  # the final Status

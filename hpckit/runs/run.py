@@ -26,9 +26,12 @@ OWN_SCRIPT_NAME = "hpckit-script"
 STOP_NAME = "hpckit-stop"
 DONE_NAME = "hpckit-done"
 KEYS_NAME = "hpckit-keys"
+CACHE_NAME = "hpckit-metrics-read"
+PROFILE_NAME = "hpckit-profile"
+USAGE_PREFIX = "hpckit-usage-"
 OWN_NAMES = re.compile(
     r"work|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|thawed|launch\.sh|ending|failed"
-    r"|keys)"
+    r"|keys|metrics-read|metrics\.json|experiment\.yaml|usage-.*)"
 )
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes

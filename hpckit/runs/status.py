@@ -29,6 +29,7 @@ class Status(NamedTuple):
     partition: str | None = None
     cause: str | None = None  # of an end other than COMPLETED, as `why` names it
     error: str | None = None  # the class of the exception, if that was the cause
+    metric: str | None = None  # its last value, as text because JSON has no NaN
 
     @property
     def finished(self) -> bool:

@@ -78,6 +78,8 @@ def _status(run: Run, job: Job, listed_tasks: set[str]) -> Status:
     # The script's note comes first, as sacct drops the top bit of a code. NFS may not show the note yet.
     events = run.events()
     code = events.exit_code
+    if events.get("pushing") and code is not None:  # whatever ended the job then, the program had finished
+        return status._replace(state="FAILED" if code else "COMPLETED", exit_code=code, ended=job.ended)
     forgotten = (task for task in events.tasks if f"_{task.number}" not in listed_tasks)
     if job.state == "COMPLETED" and any(task.exit_code != 0 for task in forgotten):
         return status._replace(state="FAILED", exit_code=code, ended=job.ended)

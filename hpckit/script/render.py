@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -40,6 +41,8 @@ class RunPaths(NamedTuple):
     conda: str | None  # the program, which such a job may not find by itself
     is_resumed: bool  # an earlier job of the run has ended
     staged: Staged | None
+    profiler: str | None
+    program: Path | None  # hpckit itself, if the job needs it
     tree_name: str = TREE_NAME
 
 
@@ -90,12 +93,18 @@ def render_modules(modules: Sequence[str]) -> str:
 
 
 def render_wrapper(
-    folder: Path, events_name: str, file_name: str, header: Sequence[str], command: Sequence[str]
+    folder: Path,
+    events_name: str,
+    batch: Mapping[str, Any],
+    header: Sequence[str],
+    command: Sequence[str],
+    runtime: Path,
+    profiler: str | None,
 ) -> str:
     """The script that starts an existing one."""
-    template = _environment().get_template("existing.sh.j2")
-    return template.render(
-        id=folder.name, dir=folder, events_name=events_name, file_name=file_name, header=header, command=command
+    values = {"id": folder.name, "dir": folder, "events_name": events_name, "header": header, "command": command}
+    return _fill(
+        "existing.sh.j2", {**values, **batch, "runtime": runtime, "python": sys.executable, "profiler": profiler}
     )
 
 
@@ -136,6 +145,8 @@ def _values(
         is_shipped=experiment.conda in SHIPPED,
         exp=experiment,
         run=run,
+        runtime=run and run.runtime,
+        python=sys.executable,
         unnamed=_is_named_after_the_clone(experiment, source),
         modules=site.modules_for(experiment),
         file_name=source.file.name if source.file else "",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hpckit.spec.outcomes import Metric, Results
 from hpckit.spec.problems import BadValue
 from hpckit.spec.repos import Repo
 from hpckit.spec.units import Gpus
@@ -54,6 +55,8 @@ class Experiment:
     procs: int | None = None
     requeue: int | None = None  # the most restarts
     warn: Notice | None = None  # as it was set: see `warning`
+    metric: Metric | None = None
+    results: Results | None = None
     # FILE:LINE or the flag, by key, for messages. An entry of a mapping has a key like `vars.lr`.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -89,7 +92,9 @@ class Experiment:
     def to_json(self) -> dict[str, Any]:
         """The keys that are set. Run records store this form, so it can only grow."""
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "origins"}
-        values |= {key: value._asdict() for key, value in values.items() if isinstance(value, Gpus | Notice)}
+        values |= {
+            key: value._asdict() for key, value in values.items() if isinstance(value, Gpus | Notice | Metric | Results)
+        }
         values |= {key: [repo._asdict() for repo in values[key]] or None for key in ("models", "datasets")}
         return {key: value for key, value in values.items() if value not in (None, {}, ())} | (
             {"inputs": []} if self.inputs == () else {}
@@ -100,10 +105,9 @@ class Experiment:
         """Keys from a later release are passed over."""
         known = {item.name: stored[item.name] for item in fields(cls) if item.name in stored}
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in known.items()}
-        if "gpus" in values:
-            values["gpus"] = Gpus(values["gpus"]["number"], values["gpus"]["type"])
-        if "warn" in values:
-            values["warn"] = Notice(values["warn"]["before"], values["warn"]["signal"])
+        kinds: dict[str, Any] = {"gpus": Gpus, "warn": Notice, "metric": Metric, "results": Results}
+        for key in kinds.keys() & values.keys():
+            values[key] = kinds[key](**{name: values[key][name] for name in kinds[key]._fields if name in values[key]})
         values |= {key: tuple(map(Repo.from_json, values.get(key, ()))) for key in ("models", "datasets")}
         return cls(**values)
 

@@ -3,7 +3,9 @@
 import io
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from hpckit import caller
@@ -15,6 +17,8 @@ from hpckit.spec.settings import MAPPINGS
 from hpckit.spec.text import read_text
 
 HUB_TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
+NO_TOKEN = "Pushing results needs a token that may write. Export HF_TOKEN, add it to .env, or run `hf auth login`."
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 # A shorter value, such as `1` or `admin`, turns up in other text by chance.
 MIN_SEARCHED_LENGTH = 8
 
@@ -51,6 +55,26 @@ def find_secrets(experiment: Experiment, source: Source, problems: Problems, req
 def optional_secrets(names: Sequence[str], source: Source) -> dict[str, str]:
     """Those of them that are set, whether or not an experiment declares them."""
     return find_secrets(Experiment("", "", secrets=tuple(names)), source, Problems(), required=False)
+
+
+def hub_token(source: Source) -> str | None:
+    """HF_TOKEN, else what `hf auth login` has stored. The Hub's client would take long to import for this."""
+    if token := optional_secrets(["HF_TOKEN"], source).get("HF_TOKEN"):
+        return token.strip()
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    with suppress(OSError, UnicodeError):
+        return Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser().read_text().strip() or None
+    return None
+
+
+def likely_secrets(source: Source, certain: Mapping[str, str]) -> dict[str, str]:
+    """With those variables and entries of `.env` that are named like one."""
+    given = [os.environ, caller.current.secrets if caller.current else {}]
+    for file in dict.fromkeys((source.folder / ".env", source.project / ".env")):
+        given += [_read_dotenv(file)[0]] if os.path.isfile(file) else []
+    named = [(name, value) for entries in given for name, value in entries.items() if _SECRET_NAME.search(name)]
+    found = {f"{name} {index}": value for index, (name, value) in enumerate(named) if not value.startswith(("/", "~"))}
+    return searchable(found | dict(certain))
 
 
 def searchable(secrets: Mapping[str, str]) -> dict[str, str]:

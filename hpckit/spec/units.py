@@ -101,3 +101,9 @@ def describe_bytes(size: float) -> str:
             return f"{round(size, 1):g} {unit}"
         size /= 1024
     return f"{round(size, 1):g} TB"
+
+
+def describe_number(value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"

@@ -1,9 +1,10 @@
 """Readers for the values in an experiment file. Each takes a YAML node and raises BadValue for a mistake."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 
-from hpckit.spec.problems import BadValue, shown
+from hpckit.spec.problems import BadValue, did_you_mean, shown
 from hpckit.spec.yamltree import Node
 
 MAX_NAME_BYTES = 100
@@ -55,6 +56,22 @@ def items(node: Node) -> list[Node]:
     if isinstance(node.value, dict):
         raise BadValue("expected a list such as [a, b], not a mapping.")
     return node.value if isinstance(node.value, list) else [node]
+
+
+def entries(node: Node, keys: Sequence[str], under: str) -> dict[str, Node]:
+    """Those of a mapping that are set."""
+    assert isinstance(node.value, dict)
+    for key in node.value.keys() - keys:
+        guess = did_you_mean(key, keys)
+        fix = f"Did you mean `{guess}`?" if guess and ":" not in key else f"It has: {', '.join(keys)}, as `key: value`."
+        raise BadValue(f"unknown key {shown(key)} under `{under}`. {fix}")
+    return {key: entry for key, entry in node.value.items() if not entry.is_null}
+
+
+def flag(node: Node) -> bool:
+    if (word := line(node).lower()) not in ("true", "yes", "on", "false", "no", "off"):
+        raise BadValue(f"{shown(word)} is neither true nor false. Write one of them.")
+    return word in ("true", "yes", "on")
 
 
 def words(node: Node) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Points editable installs of the project at a job's frozen code, and provides `hpckit.job`.
+"""Points editable installs of the project at a job's frozen code, provides `hpckit.job`, and starts a profiler.
 
 hpckit puts this file on a job's PYTHONPATH as sitecustomize.py. It runs in the user's Python, which may be 3.6.
 """
@@ -44,6 +44,27 @@ class JobModuleFinder:
         return importlib.machinery.ModuleSpec(name, None, is_package=True) if name == "hpckit" else None
 
 
+class WandbWatcher:
+    """Asked first, only to see Weights & Biases being imported. Without a way to its server it would hang."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name != "wandb" or os.environ.get("WANDB_MODE") or os.environ.get("HPCKIT_RUN_ONLINE"):
+            return
+        import urllib.error
+        import urllib.request
+
+        try:
+            urllib.request.urlopen(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai", timeout=5).close()
+        except OSError as error:
+            has_answered = isinstance(error, urllib.error.HTTPError) or "CERTIFICATE" in str(error)
+            if not has_answered:
+                os.environ["WANDB_MODE"] = "offline"
+                os.environ.setdefault("WANDB_DIR", os.environ["HPCKIT_RUN_DIR"])
+                return
+        os.environ["HPCKIT_RUN_ONLINE"] = "1"
+
+
 def run_shadowed_sitecustomize() -> None:
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != HERE])
     if spec and spec.loader:
@@ -53,5 +74,8 @@ def run_shadowed_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "HPCKIT_RUN_PROJECT" in os.environ and "HPCKIT_RUN_DIR" in os.environ:
         redirect()
+        sys.meta_path.insert(0, WandbWatcher)
     sys.meta_path.append(JobModuleFinder)
     run_shadowed_sitecustomize()
+    if os.environ.get("HPCKIT_RUN_PROFILER"):
+        importlib.import_module("_hpckit_profiler").start(os.environ["HPCKIT_RUN_PROFILER"])

@@ -1,15 +1,22 @@
-"""The little of hpckit that jobs use, copied to storage so that an upgrade cannot change a queued job."""
+"""What jobs use of hpckit, copied to storage so that an upgrade cannot change a queued job."""
 
+import os
 from pathlib import Path
 
 from hpckit.files import short_hash, write_atomically
 
 _HERE = Path(__file__).parent
 # The file that is written last shows that the folder is whole.
-_SOURCES = {"_hpckit_job.py": _HERE.parent / "job.py", "sitecustomize.py": _HERE / "job_site.py"}
+_SOURCES = {
+    "_hpckit_job.py": _HERE.parent / "job.py",
+    "_hpckit_sampler.py": _HERE / "job_sampler.py",
+    "_hpckit_profiler.py": _HERE / "job_profiler.py",
+    "sitecustomize.py": _HERE / "job_site.py",
+}
 
 
 def runtime_folder(storage: Path, create: bool) -> Path:
+    """The little that runs in the user's own Python."""
     texts = {name: source.read_text() for name, source in _SOURCES.items()}
     folder = storage / "runtime" / short_hash("".join(texts.values()))
     if create and not (folder / "sitecustomize.py").exists():
@@ -17,3 +24,22 @@ def runtime_folder(storage: Path, create: bool) -> Path:
         for name, text in texts.items():
             write_atomically(folder / name, text, mode=0o444)
     return folder
+
+
+def program_archive(storage: Path, create: bool) -> Path:
+    """All of hpckit's code as one file, for hpckit's own Python to run in a job: `python ARCHIVE MODULE ARGUMENT...`."""
+    package = _HERE.parent
+    sources = sorted(path for path in package.rglob("*.py") if path.relative_to(package).parts[0] != "trainers")
+    texts = {f"hpckit/{path.relative_to(package)}": path.read_text() for path in sources}
+    texts["__main__.py"] = "import importlib, sys\nimportlib.import_module(sys.argv[1]).main(*sys.argv[2:])\n"
+    archive = storage / "runtime" / f"{short_hash(''.join(texts.values()))}.zip"
+    if create and not os.path.exists(archive):
+        import io
+        import zipfile
+
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as zipped:
+            for name, text in texts.items():
+                zipped.writestr(name, text)
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(archive, buffer.getvalue(), mode=0o444)
+    return archive

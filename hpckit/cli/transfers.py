@@ -1,0 +1,205 @@
+"""The `results` commands, between this machine, a run's host and the Hub."""
+
+import functools
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hpckit.api import pushing, routing, tracking
+from hpckit.cli import listings, output, places
+from hpckit.errors import HpckitError, InputError
+from hpckit.hosts.ssh import Unreachable
+from hpckit.results import copying
+from hpckit.results.bundle import Item, bundle
+from hpckit.results.landing import Fetch, Pulled, land
+from hpckit.runs.lookup import NoSuchRun
+from hpckit.spec.config import valid_config
+from hpckit.spec.experiment import LOCAL
+from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.outcomes import FROM_THE_ENVIRONMENT, Results, repository
+from hpckit.spec.problems import BadValue, Problems, shown
+from hpckit.spec.project import locate
+from hpckit.spec.secrets import hub_token, optional_secrets
+from hpckit.spec.values import name_from
+
+if TYPE_CHECKING:
+    from hpckit.results.repository import Repository
+
+_NO_REPO = "No repository is named. Pass --repo my-name/my-results, or set HF_REPO or `results.push`."
+
+
+class Origin(NamedTuple):
+    place: str
+    label: str
+    uuid: str
+    items: list[Item]
+    fetch: Fetch
+
+
+def usual_repo(typed: str | None) -> str | None:
+    """The flag's, else that of this folder's exp.yaml, else HF_REPO."""
+    if not typed:
+        with suppress(HpckitError):
+            target = load_file(Path("exp.yaml"), Overrides(), Problems(), valid_config().defaults)[0].results
+            typed = target.push if target and target.push != FROM_THE_ENVIRONMENT else None
+    named = typed or optional_secrets(["HF_REPO"], locate(Path.cwd())).get("HF_REPO")
+    try:
+        return named and repository(named)
+    except BadValue as error:
+        raise InputError(f"{'--repo' if typed else 'HF_REPO'}: {error}") from None
+
+
+def _open(repo: str) -> "Repository":
+    from hpckit.results.repository import Repository
+
+    return Repository(repo, hub_token(locate(Path.cwd())))
+
+
+def list_results(repo: str | None, cluster: str | None, terminal: output.Terminal) -> list[dict[str, Any]]:
+    runs = (row["shown"] for row in listings.list_everywhere(cluster, True, True, terminal).rows)
+    rows = {
+        run["uuid"][:8]: {key: run[key] for key in ("id", "state", "submitted")}
+        | {"host": run["cluster"] or LOCAL, "hub": run["push"]}
+        for run in runs
+        if run["attempts"]
+    }
+    try:
+        entries = (hub := _open(name)).entries() if (name := usual_repo(repo)) else []
+        complete = hub.complete(entries) if entries else set()
+    except HpckitError as error:
+        if repo:
+            raise
+        terminal.warn(f"The Hub's results are not listed: {error}")
+        entries = []
+    for entry in entries:
+        t = entry.time
+        only_there = {
+            "id": entry.id,
+            "state": None,
+            "submitted": f"{t[:4]}-{t[4:6]}-{t[6:11]}:{t[11:13]}:{t[13:]}Z",
+            "host": None,
+        }
+        rows[entry.uuid] = rows.get(entry.uuid, only_there) | {"hub": "pushed" if entry in complete else "incomplete"}
+    return sorted(rows.values(), key=lambda row: row["submitted"])
+
+
+def find_origin(
+    typed: str | None, place: str | None, repo: str | None, cluster: str | None, terminal: output.Terminal
+) -> Origin:
+    repo = usual_repo(repo)
+    may_use_hub = bool(repo and typed and not place)
+    if place not in ("hub", "hf"):
+        prefix = (typed or "").rpartition(":")[0]
+        is_unknown = prefix and prefix != LOCAL and prefix not in valid_config().hosts
+        try:
+            if not (is_unknown and may_use_hub) and (
+                origin := _on_its_host(typed, cluster if place in (None, "host") else place, may_use_hub, terminal)
+            ):
+                return origin
+        except Unreachable as error:
+            if not may_use_hub:
+                raise
+            terminal.warn(f"{error}\nTrying the Hub instead.")
+    if not repo:
+        raise InputError(_NO_REPO)
+    if not typed:
+        raise InputError("Name the run. `hpckit results list` shows those on the Hub.")
+    return _on_the_hub(typed, _open(repo), terminal)
+
+
+def _on_its_host(typed: str | None, cluster: str | None, may_lack: bool, terminal: output.Terminal) -> Origin | None:
+    words = [] if typed is None else [typed]
+    config, (host,) = places.hosts_of(words, cluster)
+    if config and host:
+        errand = places.errand_for(config, host, {})
+        errand.send_earlier_secrets()
+        found = errand.run(offer_results, typed=words, may_lack=may_lack)
+        fetch = functools.partial(copying.from_host, errand.connection, found and found["rsync"], progress=terminal)
+    else:
+        found, fetch = offer_results(words, may_lack), functools.partial(copying.from_here, progress=terminal)
+    if not found:
+        return None
+    return Origin(
+        host.name if host else LOCAL, found["label"], found["uuid"], [Item(*i) for i in found["items"]], fetch
+    )
+
+
+def _on_the_hub(typed: str, hub: "Repository", terminal: output.Terminal) -> Origin:
+    word, entries = typed.rpartition(":")[2], hub.entries()
+    exact = [
+        entry for entry in entries if word in (entry.id, f"{entry.id}_{entry.uuid}", entry.path.removeprefix("runs/"))
+    ]
+    if len(exact) > 1:
+        raise InputError(
+            f"{hub.name} has several runs with that id. Name one: {' or '.join(f'{e.id}_{e.uuid}' for e in exact)}"
+        )
+    named = exact or [entry for entry in entries if entry.id.rpartition("-")[0] == word]
+    if not named:
+        raise InputError(f"There is no run {shown(typed)}, in {hub.name} either. `hpckit results list` lists them.")
+    entry = named[-1]
+    if not hub.complete([entry]):
+        raise HpckitError(f"The upload of {entry.id} is not complete. Where it ran: hpckit results push {entry.id}")
+    try:
+        manifest = hub.manifest(entry)
+        items = [Item(str(f["path"]), "", int(f["size"]), str(f["sha256"]), f["link"]) for f in manifest["files"]]
+        fetch = functools.partial(hub.download, entry, manifest["commit"], progress=terminal)
+        return Origin("hub", entry.id, manifest["uuid"], items, fetch)
+    except (ValueError, KeyError, TypeError):
+        raise HpckitError(f"The list of {entry.id}'s files on the Hub is damaged. Push it again.") from None
+
+
+def pull(origin: Origin, out: Path | None, terminal: output.Terminal) -> tuple[Path, Pulled]:
+    folder = out or Path("results", name_from(origin.label.rpartition(":")[2]))
+    return folder, land(folder, origin.uuid, origin.items, origin.fetch, terminal)
+
+
+def push(typed: str | None, repo: str | None, public: bool, cluster: str | None) -> pushing.Pushed:
+    named, usual = repo and usual_repo(repo), usual_repo(repo)
+    is_a_runs_folder = typed and Path(typed).resolve().parent == tracking.open_store().runs.resolve()
+    if (
+        typed
+        and os.path.isdir(typed)
+        and not is_a_runs_folder
+        and ("/" in typed or not routing.places_of(valid_config(), typed))
+    ):
+        if not usual:
+            raise InputError(_NO_REPO)
+        pushed = pushing.push_folder(Path(typed), Results(usual, not public), terminal := output.Terminal())
+        terminal.clear()
+        return pushed
+    words = [os.path.abspath(str(typed))] if is_a_runs_folder else [] if typed is None else [typed]
+    (answer,) = places.ask_hosts_of(
+        words, cluster, push_here, with_secrets=True, named=named, usual=usual, public=public
+    )
+    return pushing.Pushed(*answer)
+
+
+def offer_results(typed: Sequence[str], may_lack: bool) -> dict[str, Any] | None:
+    """Where the run is."""
+    store, terminal = tracking.open_store(), output.Terminal()
+    try:
+        (run,) = tracking.find_runs(store, typed)
+    except NoSuchRun:
+        if may_lack:
+            return None
+        raise
+    if not (known := tracking.statuses(store, [run], terminal))[run.id].finished:
+        terminal.warn(f"{run.label} is still {known[run.id].state}. Pull again later for the rest.")
+    pushing.push_what_is_due(store, [run], known, terminal)
+    return {"label": run.label, "uuid": run.record["uuid"], "items": bundle(store, run), "rsync": shutil.which("rsync")}
+
+
+def push_here(typed: Sequence[str], named: str | None, usual: str | None, public: bool) -> pushing.Pushed:
+    """Where the run is."""
+    store, terminal = tracking.open_store(), output.Terminal()
+    (run,) = tracking.find_runs(store, typed)
+    own = run.experiment.results
+    if not (repo := named or (own and own.push) or usual or usual_repo(None)):
+        raise InputError(_NO_REPO)
+    target = Results(repo, not public and (not own or own.private or repo != own.push))
+    pushed = pushing.push_run(store, run, tracking.statuses(store, [run], terminal)[run.id], target, terminal)
+    terminal.clear()
+    return pushed

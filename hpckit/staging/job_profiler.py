@@ -1,0 +1,200 @@
+"""Profiles a job's Python programs from inside, so that their command, signals and exit code stay as they are.
+
+sitecustomize calls `start`. It runs in the user's Python, which may be 3.6. Run as a script, it sums up a memray capture.
+"""
+
+import atexit
+import json
+import marshal
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import types
+from contextlib import suppress
+from typing import Any
+
+_HELPER = re.compile(
+    r"\S+ (-\S+ )*?(\S*/)?(torchrun|deepspeed|accelerate|pip[\d.]*|conda|mamba|wandb|tensorboard|hf|hpckit)( |$)"
+    r"|.* -m (torch\.distributed|deepspeed|accelerate|pip|venv)\b|.* -c from multiprocessing"
+)
+
+
+def write(path: str, data: bytes) -> None:
+    with open(f"{path}.tmp", "wb") as file:
+        file.write(data)
+    os.replace(f"{path}.tmp", path)
+
+
+class Calls:
+    """A rank's programs and attempts add up in one file."""
+
+    def __init__(self, stem: str) -> None:
+        import cProfile
+        import pstats
+
+        self.path, self.add = f"{stem}.prof", pstats.add_func_stats  # type: ignore[attr-defined]
+        self.earlier = {}
+        with suppress(OSError, EOFError, ValueError), open(self.path, "rb") as file:
+            self.earlier = marshal.load(file)
+        self.profile = cProfile.Profile()
+        self.profile.enable()
+
+    def stop(self) -> None:
+        self.profile.disable()
+
+    def save(self) -> None:
+        self.profile.snapshot_stats()
+        stats = dict(self.earlier)
+        for function, numbers in self.profile.stats.items():
+            stats[function] = self.add(stats[function], numbers) if function in stats else numbers
+        write(self.path, marshal.dumps(stats))
+
+
+class Lines:
+    """Every function of the project, with no decorator: each is registered as its module starts to run."""
+
+    def __init__(self, stem: str) -> None:
+        from line_profiler import LineProfiler
+
+        self.path, self.profile = unused(stem, ".lines.json"), LineProfiler()
+        tree = os.path.join(os.path.realpath(os.environ["HPCKIT_RUN_DIR"]), "work")
+        self.project = os.path.join(tree if os.path.isdir(tree) else os.getcwd(), "")
+        sys.addaudithook(self._on_event)
+        self.profile.enable_by_count()
+
+    def _on_event(self, event: str, arguments: Any) -> None:
+        if event == "exec" and isinstance(arguments[0], types.CodeType):
+            path = os.path.abspath(arguments[0].co_filename)
+            if path.startswith(self.project) and "-packages/" not in path and os.path.isfile(path):
+                self._register(arguments[0])
+
+    def _register(self, code: types.CodeType) -> None:
+        with suppress(Exception):
+            cells = tuple(types.CellType() for _ in code.co_freevars)
+            self.profile.add_function(types.FunctionType(code, {}, closure=cells))
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                self._register(inner)
+
+    def stop(self) -> None:
+        self.profile.disable_by_count()
+
+    def save(self) -> None:
+        stats = self.profile.get_stats()
+        rows = [
+            [os.path.abspath(path), line, name, hits, ticks * stats.unit]
+            for (path, _, name), lines in stats.timings.items()
+            for line, hits, ticks in lines
+        ]
+        write(self.path, json.dumps(rows).encode())
+
+
+class Memory:
+    """memray writes as it goes, so even a job that ran out of memory leaves a capture."""
+
+    def __init__(self, stem: str) -> None:
+        import memray
+
+        path = unused(stem, ".memray")
+        write(os.path.join(os.path.dirname(path), "python"), os.fsencode(sys.executable))  # which can read it
+        self.tracker = memray.Tracker(path)
+        self.tracker.__enter__()
+
+    def stop(self) -> None:
+        self.tracker.__exit__(None, None, None)
+
+    def save(self) -> None:
+        """There is nothing left to write."""
+
+
+def unused(stem: str, suffix: str) -> str:
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in range(1, sys.maxsize))
+    return next(name for name in names if not os.path.exists(name))
+
+
+def start(kind: str) -> None:
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0"
+    command = " ".join(getattr(sys, "orig_argv", ()))
+    with suppress(OSError), open("/proc/self/cmdline") as file:
+        command = file.read().replace("\0", " ")
+    # What a profiled program starts is a part of its time, unless that is another rank.
+    if os.environ.get("HPCKIT_RUN_PROFILED") == rank or _HELPER.match(command):
+        return
+    os.environ["HPCKIT_RUN_PROFILED"] = rank
+    folder = os.path.join(os.environ["HPCKIT_RUN_DIR"], "hpckit-profile")
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        stem = os.path.join(folder, f"task{task}-rank{rank}" if task else f"rank{rank}")
+        Keeper({"line": Lines, "memory": Memory}.get(kind, Calls)(stem))
+    except Exception as error:
+        sys.stderr.write(f"hpckit: this program is not profiled: {error}\n")
+
+
+class Keeper:
+    """Saves the profile however the program ends, and now and then in case it is killed."""
+
+    def __init__(self, profiler: Any) -> None:
+        self.profiler, self.pid, self.is_over = profiler, os.getpid(), False
+        self.turn, self.real_exit = threading.RLock(), os._exit
+        atexit.register(self.finish)
+        os._exit = self._exit  # type: ignore[assignment]
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_term)
+        if hasattr(os, "register_at_fork") and not isinstance(profiler, Memory):
+            os.register_at_fork(after_in_child=self._leave)
+        threading.Thread(target=self._keep_saving, daemon=True).start()
+
+    def finish(self) -> None:
+        if os.getpid() == self.pid:
+            with self.turn, suppress(Exception):
+                if not self.is_over:
+                    self.is_over = True
+                    self.profiler.stop()
+                    self.profiler.save()
+
+    def _keep_saving(self) -> None:
+        began, pause = time.monotonic(), 2.0
+        while not threading.Event().wait(pause):
+            before = time.monotonic()
+            with self.turn, suppress(Exception):
+                if not self.is_over:
+                    self.profiler.save()
+            pause = max(2, min((before - began) / 10, 60), (time.monotonic() - before) * 50)
+
+    def _on_term(self, number: int, frame: Any) -> None:
+        if signal.getsignal(number) == self._on_term:  # else a framework calls this after its own, and goes on
+            self.finish()
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
+    def _exit(self, status: int) -> None:
+        self.finish()
+        self.real_exit(status)
+
+    def _leave(self) -> None:
+        """In a data loader's worker."""
+        with suppress(Exception):
+            self.profiler.stop()
+            if signal.getsignal(signal.SIGTERM) == self._on_term:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def sum_up(capture: str) -> "list[list[Any]]":
+    """What was held at the peak, by the innermost line that is not a library's."""
+    import memray
+
+    held: dict[tuple[str, str, int], list[int]] = {}
+    for record in memray.FileReader(capture).get_high_watermark_allocation_records(merge_threads=True):
+        frames = record.stack_trace() or [("?", "?", 0)]
+        own = [frame for frame in frames if not re.search(r"/lib(64)?/python|^<", frame[1])]
+        sums = held.setdefault((own or frames)[0], [0, 0])
+        sums[:] = sums[0] + record.n_allocations, sums[1] + record.size
+    return [[path, line, name, *sums] for (name, path, line), sums in held.items()]
+
+
+if __name__ == "__main__":
+    json.dump(sum_up(sys.argv[1]), sys.stdout)
