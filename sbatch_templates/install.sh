@@ -13,7 +13,8 @@ has_pip() { "$1" -c 'import ensurepip' &>/dev/null || "$1" -m pip --python "$1" 
 
 find_among() {
   for python in "$@"; do
-    python=$(type -P "$python") && is_new_enough "$python" || continue
+    python=$(type -P "$python") || continue
+    is_new_enough "$python" || continue
     has_pip "$python" && return
     without_pip=$python
   done
@@ -78,6 +79,9 @@ make_packages() {
   ln -sfn "$venv" "$packages"
 }
 
+# Hosts may share a home, and differ in their processors.
+exec 9>"$root/lock"
+flock -w 600 9 2>/dev/null
 packages=$root/packages-$({ cat "$HPCKIT_SETUP_FILES/requirements.txt"; uname -m; echo "$HPCKIT_SETUP_PYTHON"; } | cksum | cut -d' ' -f1)
 # shellcheck source=/dev/null
 if [[ -f $packages/libraries.sh ]]; then source "$packages/libraries.sh"; fi
@@ -90,20 +94,17 @@ echo "$packages/$site" >"$new/$site/packages.pth"
 ln -s "$packages" "$new/hpckit-packages"
 cp "$HPCKIT_SETUP_FILES/requirements.txt" "$new"
 cp -R "$HPCKIT_SETUP_FILES/hpckit" "$new/$site"
-install -m 755 "$HPCKIT_SETUP_FILES/hpckit/sbatch_templates/transfer.sh" "$new/bin/transfer"
-for program in hpckit:hpckit serve:hpckit.cli.serving; do
-  # shellcheck disable=SC2016
-  printf '#!/bin/bash\n%s\nexec %q -I -X utf8 -m %s "$@"\n' "$(cat "$packages/libraries.sh" 2>/dev/null)" \
-    "$build/bin/python" "${program#*:}" >"$new/bin/${program%:*}"
-  chmod +x "$new/bin/${program%:*}"
-done
-if ! "$build/bin/hpckit" --version &>/dev/null || [[ $(readlink "$build/hpckit-packages") != "$packages" ]]; then
-  rm -rf "$build"
-  mv -T "$new" "$build"
+if ! "$build/bin/hpckit" --version &>/dev/null || [[ $(readlink "$build/$HOSTTYPE/hpckit-packages") != "$packages" ]]; then
+  mkdir -p "$build/bin"
+  rm -rf "${build:?}/$HOSTTYPE"
+  mv -T "$new" "$build/$HOSTTYPE"
+  for program in hpckit:launch serve:launch transfer:transfer; do
+    install -m 755 "$HPCKIT_SETUP_FILES/hpckit/sbatch_templates/${program#*:}.sh" "$build/bin/${program%:*}"
+  done
 fi
 "$build/bin/hpckit" --version >/dev/null || fail "the installed hpckit does not start"
 
-# An hpckit that the user installed stays.
+ the user installed stays.
 if [[ ! -e ~/.local/bin/hpckit || $(readlink ~/.local/bin/hpckit) == "$root"/* ]]; then
   mkdir -p ~/.local/bin && ln -sfn "$build/bin/hpckit" ~/.local/bin/hpckit
 fi

@@ -11,7 +11,7 @@ if ! { mkdir -p "$root" && HPCKIT_SETUP_FILES=$(mktemp -d "$root/.new-XXXXXX") &
   exit 1
 fi
 trap 'rm -rf "$HPCKIT_SETUP_FILES"' EXIT
-export "${!HPCKIT_SETUP_@}"
+export HPCKIT_SETUP_BUILD HPCKIT_SETUP_PYTHON HPCKIT_SETUP_INDEX HPCKIT_SETUP_FILES
 # Python and pip's mirror may be known only to a login shell. Every shell takes a command this way; tcsh takes no -lc.
 # shellcheck disable=SC2016
 echo 'exec bash "$HPCKIT_SETUP_FILES/hpckit/sbatch_templates/install.sh"' | "${SHELL:-sh}" -l 2>&1

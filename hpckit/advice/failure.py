@@ -45,7 +45,7 @@ _SIGNATURES = (
     (
         "file_not_found",
         r"can't open file '(.+)'|No such file or directory: '(.+)'"
-        r"|(?<!\S)'?([^\s:']{1,200})'?: No such file or directory",
+        r"|(?<!\S)'?([^\s:']{1,200})'?(?: for reading)?: No such file or directory",
     ),
 )
 _LAUNCHER = re.compile(r"torch[./]distributed[./]elastic|Killing subprocess|^srun: ")

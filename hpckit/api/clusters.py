@@ -1,6 +1,7 @@
 """Adding and removing the hosts in the user's config."""
 
 from hpckit.api import Progress
+from hpckit.api.routing import named_host
 from hpckit.errors import InputError
 from hpckit.files import remove_tree
 from hpckit.hosts import keys, ssh_files
@@ -9,6 +10,7 @@ from hpckit.hosts.ssh import Connection, parts_of
 from hpckit.spec import hosts
 from hpckit.spec.config import Config, user_file
 from hpckit.spec.editing import set_entry
+from hpckit.spec.experiment import LOCAL
 from hpckit.spec.hosts import Host
 from hpckit.spec.problems import Problems
 
@@ -40,6 +42,7 @@ def describe_host(
 
 def connect(host: Host, agrees: bool, progress: Progress) -> Connection:
     connection = Connection(host, agrees)
+    connection.write_settings()  # the user's own may have changed
     connection.log_in()
     keys.offer_key(connection, progress)
     return connection
@@ -63,7 +66,7 @@ def include_settings(progress: Progress) -> bool:
 
 def forget(config: Config, host: Host, progress: Progress) -> None:
     """Nothing on the host is touched."""
-    if parts_of(host.name, sessions=False):
+    if host.ssh and parts_of(host.name, sessions=False):
         Connection(host).log_out()
     for part in parts_of(host.name):
         ssh_files.set_part(part, None)
@@ -74,8 +77,17 @@ def forget(config: Config, host: Host, progress: Progress) -> None:
         remove_tree(ssh_files.folder())
 
 
-def remove(config: Config, host: Host, progress: Progress) -> None:
-    set_entry(user_file(), host.section, host.name, None)
+def remove(config: Config, name: str, progress: Progress) -> None:
+    if name == LOCAL:
+        raise InputError("`local` is this machine, and cannot be removed.")
+    # One that was deleted from the config by hand still has its SSH settings.
+    host = Host(name, "") if name not in config.hosts and parts_of(name) else named_host(config, name)
+    assert host
+    if sessions := [part.partition(":")[2] for part in parts_of(name) if part.startswith(f"{name}:")]:
+        held = f"The debug session {', '.join(sessions)} may still hold its allocation on {name}."
+        if not progress.confirm(f"{held} Remove {name} all the same?"):
+            raise InputError(f"{held} End it with `hpckit debug --stop --cluster {name}`, or pass -y.")
+    set_entry(user_file(), host.section, name, None)
     forget(config, host, progress)
 
 

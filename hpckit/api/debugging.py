@@ -33,7 +33,7 @@ from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
 from hpckit.spec.units import describe_duration
 
-_NOTICES_WITHIN = 1.5  # seconds in which a session sees that its last window is gone
+_NOTICES_WITHIN = 10  # seconds in which a session that is ending has said so
 
 
 def open_sessions(store: Store, progress: Progress) -> dict[str, Run]:
@@ -54,6 +54,8 @@ def only_one_starts(store: Store, name: str, progress: Progress) -> Iterator[Non
 
 def start(file: Path | None, overrides: Overrides, idle: int, check: bool, runs: list[Run], progress: Progress) -> None:
     """The run is added to `runs` even if Ctrl-C comes in between."""
+    if not os.path.isdir("/proc/self"):
+        raise InputError("A debug session needs Linux. Add a cluster or a server with `hpckit cluster add`.")
     problems = Problems()
     config = load_config(problems)
     drafts = load_drafts([file] if file else [], [] if file else ["true"], overrides, config, problems, progress)
@@ -85,7 +87,8 @@ def _with_a_gpu_partition(draft: Draft, progress: Progress) -> Draft:
     asked = {"gpus": gpus, "cpus": experiment.cpus, "nodes": experiment.nodes}
     asked |= {"mem": experiment.mem and f"{experiment.mem}M", "time": experiment.time and f"{experiment.time}s"}
     rows = survey.for_request({key: str(value) for key, value in asked.items() if value}, progress)
-    if not (fitting := [row for row in rows if not row["problem"]]):
+    # If none fits, the check of one with GPUs gives the reason.
+    if not (fitting := [row for row in rows if not row["problem"]] or [row for row in rows if row["gpus_total"]]):
         return draft
     partition = min(fitting, key=lambda row: row["preemptible"])["partition"]
     progress.step("where", f"partition {partition}, as the default one has no GPUs")
@@ -158,7 +161,8 @@ def shell_inside(
         state = "only starting" if status.state == "RUNNING" else status.state
         raise InputError(f"{run.label} is {state}, so there is no job to enter. Try: hpckit why {run.label}")
     if run.is_session and not command and not node:
-        return list(describe_session(run, wait_until_ready(store, run, progress))["enter"])
+        enter = describe_session(run, wait_until_ready(store, run, progress))["enter"]
+        return ["bash", "-c", '"$@"; exit 0', "hpckit", *enter]  # its code only tells whether the session goes on
     site = site_settings(valid_config().defaults, run.source.project, Problems())
     provisions = run.record.get("provisions")
     job = {"HPCKIT_RUN_ID": run.id, "HPCKIT_RUN_DIR": str(run.dir)} | _local_variables(run)

@@ -136,7 +136,8 @@ def _card(run: Run, status: Status) -> str:
     lines = [*command.splitlines(), "", *(f"{name}: {text}" for name, text in rows.items())]
     # Indented, so that nothing in it is taken for Markdown.
     block = "\n".join(f"    {part}" for line in (run.id, "", *lines) for part in line.splitlines() or [""])
-    return f"# Results of a run\n\n{block}\n\n`work/` has the outputs, and the `hpckit-` files the log, script, settings and metrics.\n"
+    legend = "`work/` has the outputs, and the `hpckit-` files the log, script, settings and metrics."
+    return f"# Results of a run\n\n{block}\n\n{legend}\n"
 
 
 class _Log:

@@ -18,8 +18,9 @@ def settle(store: Store, request: str, progress: Progress) -> list[Run] | None:
     """
     store.withdraw_request(request)
     deadline = time.monotonic() + _PATIENCE
+    ids = [run.id for run in store.load(store.ids(), lambda _: None) if run.record.get("request") == request]
     while True:
-        runs = [run for run in store.load(store.ids(), lambda _: None) if run.record.get("request") == request]
+        runs = store.load(ids, lambda _: None)
         known = tracking.statuses(store, runs, progress)
         if all(status.reason != UNCONFIRMED.reason for status in known.values()):
             return [run for run in runs if known[run.id].reason != NOT_SUBMITTED.reason]

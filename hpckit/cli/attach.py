@@ -7,7 +7,7 @@ from hpckit.cli.options import CommandAfterDashes, run_argument
 @click.command(cls=CommandAfterDashes)
 @run_argument()
 @click.option("--node", metavar="NAME", help="Which of the job's nodes. The default is the first.")
-@places.on_host_of_runs
+@places.on_host_of_runs()
 def attach(typed: str | None, node: str | None, command: tuple[str, ...]) -> None:
     """Open a shell inside a running job, or run a command after `--` in it.
 

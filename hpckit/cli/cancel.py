@@ -7,7 +7,7 @@ from hpckit.cli.options import json_option, run_argument
 @click.command()
 @run_argument(many=True, required=True)
 @json_option
-@places.on_host_of_runs
+@places.on_host_of_runs()
 def cancel(typed: tuple[str, ...], as_json: bool) -> None:
     """End runs, waiting or running.
 

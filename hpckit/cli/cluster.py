@@ -106,19 +106,17 @@ def list_(as_json: bool) -> None:
 
 @cluster.command()
 @click.argument("name")
-def remove(name: str) -> None:
+@yes_option
+def remove(name: str, yes: bool) -> None:
     """Forget a host, and take it out of the SSH settings.
 
     Its jobs go on, and its runs stay there.
     """
-    from hpckit.api import clusters, routing
+    from hpckit.api import clusters
     from hpckit.cli.terminal import Terminal
     from hpckit.spec.config import valid_config
 
-    config = valid_config()
-    if not (host := routing.named_host(config, name)):
-        raise click.UsageError("`local` is this machine, and cannot be removed.")
-    clusters.remove(config, host, Terminal())
+    clusters.remove(valid_config(), name, Terminal(yes))
     click.echo(f"Removed {name}. Its runs are still there, and so is hpckit, in ~/.local/lib/hpckit.")
 
 

@@ -14,7 +14,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 @click.option("--job", is_flag=True, help="Also send a short job, with FILE's resources and environment if given.")
 @resource_options
 @json_option
-@places.on_host_of_files("file", sends_data=False)
+@places.on_host_of_files("file", sends_data=False, has_default=False)
 def doctor(file: Path | None, job: bool, as_json: bool, **flags: Any) -> None:
     """Check the set-up, and give a fix for each fault.
 

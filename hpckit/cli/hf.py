@@ -36,7 +36,7 @@ def hf() -> None:
 @click.option("--dry-run", is_flag=True, help="List the files and their sizes; fetch nothing.")
 @assignment_option
 @json_option
-@places.on_host_of_files("typed", sends_data=False)
+@places.on_host_of_files("typed", sends_data=False, needs_tokens=True)
 def fetch(typed: tuple[str, ...], local_dir: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Fetch repositories into the cache.
 

@@ -34,9 +34,14 @@ def list_everywhere(cluster: str | None, everything: bool, as_json: bool, termin
     failures: list[str] = []
 
     def ask(errand: "Errand") -> None:
+        from hpckit.hosts.aliases import remove_alias
+
         try:
             answers.append(rows := errand.run(list_here, everything=everything, as_json=as_json))
             errand.memory.note({row["id"]: row["created"] for row in rows})
+            ended = {row["session"]: Status(*row["status"]).finished for row in rows if row["session"]}
+            for name in (name for name, has_ended in ended.items() if has_ended):  # the newest of each name counts
+                remove_alias(errand.connection, name)
         except (HpckitError, OSError, click.exceptions.Exit) as error:
             failures.append(_failure(errand, error))
 
@@ -87,6 +92,7 @@ def watch_here(everything: bool) -> None:
 def _rows(listed: Sequence[tuple[Run, Status]], as_json: bool) -> list[Row]:
     return [
         {"id": run.id, "uuid": run.record["uuid"], "created": run.record["created"], "status": status}
+        | {"session": run.is_session and run.record["name"]}
         | {"shown": describe(run, status) if as_json else _cells(run, status)}
         for run, status in listed
     ]

@@ -12,7 +12,7 @@ _MOST_JSON_BYTES = 10 * 1024**2
 @click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start with the last N lines.")
 @click.option("--rank", metavar="N", type=click.IntRange(min=0), help="Only what this rank of a launcher printed.")
 @json_option
-@places.on_host_of_runs
+@places.on_host_of_runs(needs_secrets=True)
 def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as_json: bool) -> None:
     """Print a run's log.
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import click
 
@@ -44,17 +44,11 @@ def _placed(forward: Forward) -> Callable[[F], F]:
     return decorate
 
 
-def errand_for(
-    config: "Config", host: "Host", flags: Flags, parcel: "Parcel | None" = None, command: Command | None = None
-) -> "Errand":
+def errand_for(config: "Config", host: "Host", flags: Flags, parcel: "Parcel | None" = None) -> "Errand":
     from hpckit.cli.remote import Errand
     from hpckit.cli.terminal import Terminal
 
-    errand = Errand(config, host, Terminal(bool(flags.get("yes"))), parcel)
-    errand.submits = "hold" in flags and not flags["dry_run"]
-    if command and (command.__name__ in ("rerun", "wait", "why") or flags.get("follow")):  # to pass on, or to mask
-        errand.send_earlier_secrets()
-    return errand
+    return Errand(config, host, Terminal(bool(flags.get("yes"))), parcel)
 
 
 def hosts_of(typed: Sequence[str], cluster: str | None) -> "tuple[Config | None, Mapping[Host | None, Sequence[str]]]":
@@ -102,27 +96,45 @@ def on_host_of_model(config: "Config", cluster: str | None, command: Command, fl
     return bool(host)
 
 
-@_placed
-def on_host_of_runs(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
-    from hpckit.api.routing import by_host, host_for
-    from hpckit.cli.terminal import Terminal
-    from hpckit.errors import InputError
+def on_host_of_runs(needs_secrets: bool = False, submits: bool = False) -> Callable[[F], F]:
+    """For a command that takes runs as `typed`. It may need their secrets, to pass on or to mask."""
 
-    typed = flags["typed"]
-    words = typed if isinstance(typed, tuple) else [] if typed is None else [typed]
-    groups = by_host(config, cluster, words, Terminal().warn)
-    if len(groups) > 1:
-        _on_each(config, groups, command, flags)
+    def forward(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
+        from hpckit.api.routing import by_host, host_for
+        from hpckit.cli.terminal import Terminal
+        from hpckit.errors import InputError
+
+        def run_on(host: "Host | None", own: Flags) -> None:
+            if not host:
+                return command(**own)
+            errand = errand_for(config, host, own)
+            errand.submits = submits and not own["dry_run"]
+            if needs_secrets:
+                errand.send_earlier_secrets()
+            errand.run(command, **own)
+            return None
+
+        typed = flags["typed"]
+        groups = by_host(
+            config, cluster, typed if isinstance(typed, tuple) else [typed] * (typed is not None), Terminal().warn
+        )
+        if (
+            submits
+            and flags["partition"] in config.hosts
+            and host_for(config, None, flags["partition"]) not in (*groups, None)
+        ):
+            raise InputError("A run is repeated where its code is frozen. For another machine, use `hpckit submit`.")
+        if len(groups) > 1:
+            _on_each(groups, run_on, flags)
+        run_on(next(iter(groups)), flags)
         return True
-    (host,) = groups
-    if flags.get("partition") in config.hosts and host_for(config, None, flags["partition"]) not in (host, None):
-        raise InputError("A run is repeated where its code is frozen. For another machine, use `hpckit submit`.")
-    if host:
-        errand_for(config, host, flags, command=command).run(command, **flags)
-    return bool(host)
+
+    return _placed(forward)
 
 
-def _on_each(config: "Config", groups: "Mapping[Host | None, list[str]]", command: Command, flags: Flags) -> None:
+def _on_each(
+    groups: "Mapping[Host | None, list[str]]", run_on: "Callable[[Host | None, Flags], None]", flags: Flags
+) -> NoReturn:
     """One host's failure must not keep another's runs from being cancelled. Their JSON becomes one list."""
     import contextlib
     import io
@@ -136,8 +148,7 @@ def _on_each(config: "Config", groups: "Mapping[Host | None, list[str]]", comman
         with contextlib.redirect_stdout(printed) if flags["as_json"] else contextlib.nullcontext():
             try:
                 with errors_as_messages():
-                    own = flags | {"typed": tuple(typed)}
-                    errand_for(config, host, own, command=command).run(command, **own) if host else command(**own)
+                    run_on(host, flags | {"typed": tuple(typed)})
             except click.exceptions.Exit as end:
                 codes.append(end.exit_code)
         listed += json.loads(printed.buffer.getvalue() or "[]")
@@ -148,14 +159,16 @@ def _on_each(config: "Config", groups: "Mapping[Host | None, list[str]]", comman
     raise click.exceptions.Exit(max(codes))
 
 
-def on_host_of_files(key: str, sends_data: bool = True) -> Callable[[F], F]:
+def on_host_of_files(
+    key: str, sends_data: bool = True, submits: bool = False, needs_tokens: bool = False, has_default: bool = True
+) -> Callable[[F], F]:
     """For a command that takes experiment files under `key`. The project is synced first."""
 
     def forward(config: "Config", cluster: str | None, command: Command, flags: Flags) -> bool:
         from hpckit.api.routing import host_for
 
         typed = flags[key] if isinstance(flags[key], tuple) else () if flags[key] is None else (flags[key],)
-        if not typed and flags.get("job") is not None:  # `doctor` without a file has no project
+        if not typed and not has_default:
             if host := host_for(config, cluster, flags["partition"]):
                 errand_for(config, host, flags).run(command, **flags)
             return bool(host)
@@ -163,7 +176,9 @@ def on_host_of_files(key: str, sends_data: bool = True) -> Callable[[F], F]:
         host, parcel = pack(config, cluster, files, flags, is_text=any(isinstance(word, str) for word in typed))
         if not (host and parcel):
             return False
-        errand = errand_for(config, host, flags, parcel._replace(skip_data=parcel.skip_data or not sends_data))
+        parcel = parcel._replace(skip_data=parcel.skip_data or not sends_data, needs_tokens=needs_tokens)
+        errand = errand_for(config, host, flags, parcel)
+        errand.submits = submits and not flags["dry_run"]
         moved = tuple(type(word)(errand.path_there(Path(word))) if Path(word).exists() else word for word in typed)
         errand.run(command, **flags | {key: moved if isinstance(flags[key], tuple) else moved[0]})
         return True
@@ -194,5 +209,5 @@ def pack(
     if len(hosts) > 1:
         raise InputError("These files are for different machines. Submit them apart, or choose one with -p.")
     named = [file / "exp.yaml" if file.is_dir() else file for file in files]
-    parcel = Parcel(experiments, named, bool(flags.get("skip_data")), needs_tokens="revision" in flags)
+    parcel = Parcel(experiments, named, bool(flags.get("skip_data")))
     return (hosts.pop(), parcel) if hosts else (None, None)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -17,16 +17,15 @@ from hpckit.cli.terminal import Terminal, is_interactive, write_bytes
 from hpckit.errors import HpckitError
 from hpckit.files import is_inside, short_hash, write_atomically
 from hpckit.hosts.calling import calling, far_command
-from hpckit.hosts.memory import Memory
+from hpckit.hosts.memory import Memory, machine_id
+from hpckit.hosts.offer import signature
 from hpckit.hosts.ssh import FAILED, Connection, Unreachable
+from hpckit.hosts.syncing import Policy, sync
 from hpckit.hosts.wire import Message
 from hpckit.spec.config import Config
 from hpckit.spec.hosts import Host
 from hpckit.spec.project import find_project, locate
 from hpckit.spec.secrets import hub_token, optional_secrets
-
-if TYPE_CHECKING:
-    from hpckit.hosts.syncing import OnEdit
 
 Listener = Callable[[Message], None]
 
@@ -40,7 +39,7 @@ class Errand:
         self.project = parcel.project if parcel else find_project(Path.cwd())
         self.folder = Path.cwd() if Path.cwd().is_relative_to(self.project) else self.project
         self.secrets = parcel.secrets() if parcel else {}
-        self.on_edit: OnEdit = "refuse"
+        self.policy = Policy()
         self.submits = False
         self.listeners: dict[str, Listener] = {}
         self._result: Any = None
@@ -77,7 +76,6 @@ class Errand:
         return self._result
 
     def _request(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-        machine = "mac" if sys.platform == "darwin" else os.uname().nodename  # a Mac's name changes with the network
         called = [function.__module__, function.__name__]
         return {
             "function": called,
@@ -89,9 +87,9 @@ class Errand:
             "request": f"{int(time.time())}-{os.urandom(6).hex()}",
             "what": short_hash(json.dumps([called, arguments, str(self.folder)], default=str)),
             "cut_off": self.memory.cut_off(),
-            "project": [short_hash(f"{machine} {self.project}"), self.project.name],
+            "project": [short_hash(f"{machine_id(self.config.storage)} {self.project}"), self.project.name],
             "folder": os.path.relpath(self.folder, self.project),
-            "wants_new_files": self.on_edit == "pull",
+            "wants_new_files": self.policy.on_edit == "pull",
             "terminals": [sys.stdout.isatty() and "out" not in self.listeners, sys.stderr.isatty()],
             "is_interactive": is_interactive(),
             "columns": shutil.get_terminal_size().columns,
@@ -131,12 +129,10 @@ class Errand:
         self.call.wire.send("answer", self.terminal.confirm(message.value))
 
     def _on_plan(self, message: Message) -> None:
-        from hpckit.hosts.syncing import sync
-
         assert self._offer
         note, self._note = self._note, None
         try:
-            sync(self.call, self._offer, message.value, self.on_edit, self.terminal)
+            sync(self.call, self._offer, message.value, self.policy, self.terminal)
         except (HpckitError, OSError) as error:  # the host waits for the files, so it has queued nothing
             if note:
                 note.unlink()
@@ -147,7 +143,14 @@ class Errand:
 
     def _on_file(self, message: Message) -> None:
         if is_sent_home(message.value) and is_inside(self.project, message.value):
-            write_atomically(self.project / message.value, os.fsdecode(message.data))
+            file, sent = self.project / message.value, self._offer.code if self._offer else {}
+            if file.exists() and sent.get(message.value) != signature(file.stat()):
+                self.terminal.warn(
+                    f"{message.value} has changed here meanwhile, so the one from {self.host.name} is not saved."
+                )
+                return
+            write_atomically(file, message.data)
+            sent[message.value] = signature(file.stat())
 
     def _on_queued(self, message: Message) -> None:
         self.memory.note(message.value, str(self.project), self.secrets)

@@ -11,7 +11,7 @@ from hpckit.cli.options import launch_options, override_options, overrides, run_
 @click.option("--resume", is_flag=True, help="Continue in the ended run's folder, with its checkpoints.")
 @override_options
 @launch_options
-@places.on_host_of_runs
+@places.on_host_of_runs(needs_secrets=True, submits=True)
 def rerun(typed: str | None, resume: bool, **flags: Any) -> None:
     """Repeat a run, with the code that was frozen for it.
 

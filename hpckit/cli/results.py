@@ -78,9 +78,8 @@ def pull(
         output.print_json(facts | pulled._asdict())
     else:
         fetched = f"{pulled.fetched:,} fetched ({describe_bytes(pulled.size)})" if pulled.fetched else "none new"
-        click.echo(
-            f"{origin.label}  {plural(pulled.files, 'file')}, {fetched}{' from the Hub' * (origin.place == 'hub')}, in {folder}"
-        )
+        fetched += " from the Hub" if origin.place == "hub" else ""
+        click.echo(f"{origin.label}  {plural(pulled.files, 'file')}, {fetched}, in {folder}")
 
 
 @results.command()

@@ -10,12 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpckit.hosts.profile import LoginShell
-from hpckit.hosts.wire import GREETING, Wire, from_word
+from hpckit.hosts.wire import GREETING, HEARTBEAT, Wire, from_word
 
 if TYPE_CHECKING:
     from hpckit.cli.terminal import Terminal
@@ -46,19 +46,19 @@ class Visit:
         self.secrets, self.request, self.columns = request["secrets"], request["request"], request["columns"]
         self.is_interactive, self.is_gone = request["is_interactive"], False
         self._answers: queue.Queue[Any] = queue.Queue()
-        self._project_lock = ExitStack()
+        self._project_lock, self._last_heard = ExitStack(), time.monotonic()
 
     def tell(self, kind: str, value: Any = None) -> None:
         self.wire.send(kind, value)
 
     def confirm(self, question: str) -> bool:
         self.tell("question", question)
-        return bool(self._answers.get())
+        return bool(self._next_answer())
 
     def send_home(self, file: Path) -> None:
         if file.resolve().is_relative_to(self.mirror.root):
             path = str(file.resolve().relative_to(self.mirror.root))
-            self.mirror.disown(path)
+            self.mirror.hand_over(path)
             self.wire.send("file", path, file.read_bytes())
 
     def release_project(self) -> None:
@@ -69,10 +69,21 @@ class Visit:
         while not self.is_gone:
             message = self.wire.receive()
             self.is_gone = message is None
+            self._last_heard = time.monotonic()
+            if message and message.kind == "alive":
+                continue
             if message and message.kind != "interrupt":
                 self._answers.put(message.value)
             else:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _next_answer(self) -> Any:
+        """A laptop that sleeps sends no goodbye, and the project must not stay locked until TCP gives up."""
+        while time.monotonic() - self._last_heard < 4 * HEARTBEAT and not self._store.is_withdrawn(self.request):
+            with suppress(queue.Empty):
+                return self._answers.get(timeout=1)
+        self.is_gone = True
+        raise KeyboardInterrupt
 
     def serve(self, shell: LoginShell) -> None:
         import inspect
@@ -81,6 +92,7 @@ class Visit:
 
         from hpckit.cli.terminal import Terminal
         from hpckit.hosts.mirror import Mirror
+        from hpckit.runs.store import Store
         from hpckit.spec.config import load_config
         from hpckit.spec.problems import Problems
 
@@ -89,8 +101,8 @@ class Visit:
         if not shell.adopt():
             terminal.warn(f"Your profile on {self.name} hangs or ends the shell, so its settings are missing.")
         storage = load_config(Problems()).storage
-        self.mirror = Mirror(storage, *self.asked["project"])
-        offer = self._answers.get()
+        self._store, self.mirror = Store(storage), Mirror(storage, *self.asked["project"])
+        offer = self._next_answer()
         for request, what in self.asked["cut_off"].items():
             self._settle(request, what, terminal)
         if offer:
@@ -129,8 +141,8 @@ class Visit:
         plan = self.mirror.compare(offer)
         terminal.clear()
         self.tell("plan", plan | {"made_there": self.mirror.made_here() if self.asked["wants_new_files"] else {}})
-        self.mirror.expect(**self._answers.get())
-        self.mirror.received(self._answers.get())
+        self.mirror.expect(**self._next_answer())
+        self.mirror.received(**self._next_answer())
 
 
 def _answer(shell: LoginShell) -> int:
@@ -180,8 +192,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     shell = LoginShell()
-    if time.time() - os.stat(sys.prefix).st_mtime > 86400 and os.access(sys.prefix, os.W_OK):
-        os.utime(sys.prefix)  # a build that is not used for long is removed
+    with suppress(OSError):
+        os.utime(os.path.dirname(sys.prefix))  # a build that is not used for long is removed
     if sys.argv[1:]:
         _run_program(shell, *from_word(sys.argv[1]))
     try:

@@ -1,6 +1,5 @@
-"""`hpckit debug` where the user sits. The functions at the end run where the session's scheduler is."""
+"""`hpckit debug` where the user sits. `session_host` is the other end."""
 
-import os
 import shlex
 import shutil
 import subprocess
@@ -11,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hpckit import caller
-from hpckit.api import clusters, debugging, routing, tracking
+from hpckit.api import clusters, routing
 from hpckit.cli import output, places
-from hpckit.cli.options import overrides, typed_keys
+from hpckit.cli.options import typed_keys
+from hpckit.cli.session_host import end_of_session, find_session, open_session, stop_session
 from hpckit.cli.terminal import is_interactive
 from hpckit.errors import HpckitError, InputError
 from hpckit.hosts import aliases, keys, ssh_files
 from hpckit.hosts.ssh import Connection, Unreachable
-from hpckit.runs.run import Run
+from hpckit.hosts.syncing import Policy
 from hpckit.schedulers.environment import job_environment
 from hpckit.spec.config import valid_config
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.hosts import Host
 from hpckit.spec.problems import Problems
-from hpckit.spec.project import find_project
 from hpckit.spec.units import describe_duration, parse_duration
 from hpckit.spec.values import run_name
 from hpckit.spec.yamltree import Node
@@ -56,14 +55,19 @@ class Visitor:
         if not self.host:
             return function(**arguments)
         errand = places.errand_for(self.config, self.host, self.flags, parcel)
-        errand.on_edit = "keep"  # the session is where such edits are made
+        errand.policy = Policy("keep")  # the session is where such edits are made
         errand.listeners["queued"] = lambda message: errand.memory.note(message.value)
         if arguments.get("file"):
             arguments["file"] = errand.path_there(arguments["file"])
         return errand.run(function, **arguments)
 
     def stop(self) -> None:
-        self._ask(stop_session, name=self.name, as_json=self.flags["as_json"])
+        try:
+            self._ask(stop_session, name=self.name, as_json=self.flags["as_json"])
+        except (InputError, click.exceptions.Exit) as error:
+            if error.exit_code == InputError.exit_code:  # there is none
+                aliases.remove_alias(self.connection, self.name)
+            raise
         aliases.remove_alias(self.connection, self.name)
 
     def open(self) -> None:
@@ -81,21 +85,36 @@ class Visitor:
             self._go_to(self._asked_host)
         if found and self.is_asking_for_more:
             self.terminal.warn(f"{found['label']} is open already, and stays as it is. For another: -n NAME.")
-        # Nothing is sent from a home, nor to a session in another project.
-        sends = find_project(Path.cwd()) != Path.home().resolve() or flags["file"]
-        session = self._ask(
-            open_session,
-            self.parcel if sends and (not found or found["is_this_project"]) else None,
-            file=flags["file"],
-            flags=flags | {"name": self.name, "idle": self.idle, "file": None},
-            public_key=Path(f"{keys.session_key()}.pub").read_text().strip() if shutil.which("ssh-keygen") else "",
-        )
-        alias = self._alias(session)
+        key = Path(f"{keys.session_key()}.pub").read_text().strip() if shutil.which("ssh-keygen") else ""
+        asked = flags | {"name": self.name, "idle": self.idle, "file": None}
+        try:
+            session = self._ask(open_session, self._parcel(found), file=flags["file"], flags=asked, public_key=key)
+        except Unreachable as error:
+            raise Unreachable(f"{error}\nIf the session was queued, it goes on. {self._ways_on()}") from None
+        try:
+            alias = self._alias(session)
+        except KeyboardInterrupt:
+            click.echo(f"\n{session['run']['id']} goes on. {self._ways_on()}", err=True)
+            raise
         self._announce(session, alias)
         if flags["code"]:
             self._open_editor(session, alias)
         elif attaches:
             self._attach(session)
+
+    def _parcel(self, found: dict[str, Any] | None) -> "Parcel | None":
+        """Nothing is sent from a home, nor to a session in another project, and an open one gets only code."""
+        if not self.host or not self.parcel or (found and not found["is_this_project"]):
+            return None
+        if self.flags["file"]:
+            return self.parcel
+        if self.parcel.project == Path.home().resolve():
+            return None
+        usual = places.pack(self.config, self.host.name, [Path("exp.yaml")], {"partition": self.host.name})[1]
+        inputs = [(Experiment("", "", inputs=own.inputs), source) for own, source in usual.experiments] if usual else []
+        return self.parcel._replace(
+            experiments=inputs or self.parcel.experiments, skip_data=self.parcel.skip_data or bool(found)
+        )
 
     def _alias(self, session: dict[str, Any]) -> str | None:
         self.terminal.status("trying its SSH alias")
@@ -133,70 +152,27 @@ class Visitor:
             raise HpckitError(f"VS Code did not start. With its Remote-SSH extension, connect to {alias}.")
 
     def _attach(self, session: dict[str, Any]) -> None:
-        label = session["run"]["id"]
+        label, code = session["run"]["id"], 0
         try:
             if self.connection:
                 from hpckit.cli.remote import open_shell
 
                 open_shell(self.connection, session["enter"], None)
             else:
-                subprocess.call(session["enter"], env=job_environment({}))
+                code = subprocess.call(session["enter"], env=job_environment({}))
         except Unreachable:
-            raise HpckitError(
-                f"The connection was lost, and {label} goes on. Attach again: {self._command()}"
-            ) from None
-        except click.exceptions.Exit:  # as it does when the job ends under it
-            pass
-        if ending := self._ask(end_of_session, typed=label):
+            raise HpckitError(f"The connection was lost, and {label} goes on. {self._ways_on()}") from None
+        except click.exceptions.Exit as end:
+            code = end.exit_code
+        if code and (ending := self._ask(end_of_session, typed=label)):  # only a detach gives 0
             aliases.remove_alias(self.connection, self.name)
             click.echo(f"{label} {ending}, and its allocation is released.", err=True)
         else:
-            click.echo(
-                f"{label} goes on. Attach again: {self._command()}, or end it: {self._command()} --stop", err=True
-            )
+            click.echo(f"{label} goes on. {self._ways_on()}", err=True)
+
+    def _ways_on(self) -> str:
+        return f"Attach again: {self._command()}, or end it: {self._command()} --stop"
 
     def _command(self) -> str:
         words = ["hpckit", "debug", *(["-n", self.name] if self.name != DEFAULT_NAME else [])]
         return shlex.join(words + (["--cluster", self.flags["cluster"]] if self.flags["cluster"] else []))
-
-
-def find_session(name: str) -> dict[str, Any] | None:
-    run = debugging.open_sessions(tracking.open_store(), output.Terminal()).get(name)
-    return {"label": run.label, "is_this_project": run.source.project == find_project(Path.cwd())} if run else None
-
-
-def open_session(file: Path | None, flags: dict[str, Any], public_key: str) -> dict[str, Any]:
-    store, terminal, runs = tracking.open_store(), output.Terminal(flags["yes"]), list[Run]()
-    if caller.current and os.getcwd() == "/":  # no project was sent
-        os.chdir(Path.home())
-    try:
-        with debugging.only_one_starts(store, flags["name"], terminal):
-            if found := debugging.open_sessions(store, terminal).get(flags["name"]):
-                runs.append(found)
-            else:
-                debugging.start(file, overrides(flags), flags["idle"], not flags["no_check"], runs, terminal)
-                terminal.step("job", f"{runs[0].job_id}: {output.resources(runs[0].experiment) or 'the defaults'}")
-        caller.release_project()
-        caller.tell("queued", {runs[0].id: runs[0].record["created"]})
-        debugging.admit(runs[0], public_key)
-        return debugging.describe_session(runs[0], debugging.wait_until_ready(store, runs[0], terminal))
-    except KeyboardInterrupt:
-        is_dropped = caller.current and caller.current.is_gone  # the user may come back, and keep their turn
-        if runs and not is_dropped and not (found and found.events().get("ready")):
-            tracking.cancel(store, runs, terminal)
-            click.echo(f"\n{runs[0].label} is given up.", err=True)
-        raise
-
-
-def stop_session(name: str, as_json: bool) -> None:
-    store, terminal = tracking.open_store(), output.Terminal()
-    sessions = debugging.open_sessions(store, terminal)
-    if not (run := sessions.get(name)):
-        others = f" Name one with -n: {', '.join(sessions)}." if sessions else ""
-        raise InputError(f"There is no debug session called {name}.{others}")
-    output.print_runs([run], tracking.cancel(store, [run], terminal), as_json)
-
-
-def end_of_session(typed: str) -> str | None:
-    store, terminal = tracking.open_store(), output.Terminal()
-    return debugging.how_it_ended(store, tracking.find_runs(store, [typed])[0], terminal)

@@ -13,7 +13,7 @@ _MOST_OUTPUTS = 10
 @click.command()
 @run_argument()
 @json_option
-@places.on_host_of_runs
+@places.on_host_of_runs()
 def show(typed: str | None, as_json: bool) -> None:
     """Show a run's state, settings and outputs.
 

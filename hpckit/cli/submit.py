@@ -12,7 +12,7 @@ from hpckit.cli.options import CommandAfterDashes, launch_options, override_opti
 @override_options
 @launch_options
 @places.skip_data_option
-@places.on_host_of_files("files")
+@places.on_host_of_files("files", submits=True)
 def submit(files: tuple[Path, ...], command: tuple[str, ...], **flags: Any) -> None:
     """Freeze the code and queue a job.
 

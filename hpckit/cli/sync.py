@@ -12,12 +12,15 @@ from hpckit.cli.places import skip_data_option
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
 @click.option("--pull", is_flag=True, help="Also fetch the code that was edited or made there.")
 @click.option("--force", is_flag=True, help="Replace the code that was edited there.")
+@click.option("--prune", is_flag=True, help="Delete there the data that you have deleted here.")
 @click.option("-p", "--partition", metavar="NAME", help="A GPU server from the config.")
 @skip_data_option
 @cluster_option
 @yes_option
 @json_option
-def sync(file: Path | None, pull: bool, force: bool, cluster: str | None, as_json: bool, **flags: Any) -> None:
+def sync(
+    file: Path | None, pull: bool, force: bool, prune: bool, cluster: str | None, as_json: bool, **flags: Any
+) -> None:
     """Update a cluster's copy of the project, and print its folder.
 
     `submit` and `debug` do this by themselves. FILE is the experiment whose `inputs` go along: exp.yaml, if there
@@ -31,6 +34,7 @@ def sync(file: Path | None, pull: bool, force: bool, cluster: str | None, as_jso
     from hpckit.cli import places
     from hpckit.cli.terminal import print_json
     from hpckit.errors import InputError
+    from hpckit.hosts.syncing import Policy
     from hpckit.spec.config import valid_config
 
     if pull and force:
@@ -42,7 +46,7 @@ def sync(file: Path | None, pull: bool, force: bool, cluster: str | None, as_jso
     if not host:
         raise InputError("Jobs run on this machine, so there is nothing to sync. Name a host with --cluster.")
     errand = places.errand_for(config, host, flags, parcel)
-    errand.on_edit = "pull" if pull else "force" if force else "refuse"
+    errand.policy = Policy("pull" if pull else "force" if force else "refuse", prune)
     folder = errand.run(where)
     print_json({"cluster": host.name, "folder": folder}) if as_json else click.echo(folder)
 

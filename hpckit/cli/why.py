@@ -7,7 +7,7 @@ from hpckit.cli.options import json_option, run_argument
 @click.command()
 @run_argument()
 @json_option
-@places.on_host_of_runs
+@places.on_host_of_runs(needs_secrets=True)
 def why(typed: str | None, as_json: bool) -> None:
     """Say why a job waits or died, and what to try.
 

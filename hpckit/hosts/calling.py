@@ -2,6 +2,8 @@
 
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -9,7 +11,7 @@ from typing import IO, Any
 from hpckit.errors import HpckitError
 from hpckit.hosts import build
 from hpckit.hosts.ssh import FAILED, Connection
-from hpckit.hosts.wire import GREETING, Wire, as_word
+from hpckit.hosts.wire import GREETING, HEARTBEAT, Wire, as_word
 from hpckit.processes import Finished
 from hpckit.progress import Progress
 
@@ -55,6 +57,12 @@ class Call:
                 said = Finished(code, self.errors().splitlines()).tail(8)
                 raise HpckitError(f"hpckit does not start on {self.connection.host.name}:\n{said}")
             self._start()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        while self._ssh.returncode is None:
+            time.sleep(HEARTBEAT)
+            self.wire.send("alive")
 
     def errors(self) -> str:
         self._errors.seek(0)

@@ -15,6 +15,17 @@ from hpckit.files import write_atomically
 _MOST_RUNS = 1000
 
 
+def machine_id(storage: Path) -> str:
+    """Tells this machine's copies of a project from another's. A laptop's name changes with the network."""
+    file = storage / "hosts" / ".machine"
+    if not file.exists():
+        storage.mkdir(0o700, parents=True, exist_ok=True)
+        with locks.exclusive(file.with_suffix(".lock"), lambda: None):
+            if not file.exists():
+                write_atomically(file, os.urandom(8).hex())
+    return file.read_text()
+
+
 class Memory:
     def __init__(self, storage: Path, host: str) -> None:
         self.storage, self.folder = storage, storage / "hosts" / host

@@ -1,6 +1,5 @@
 """On a host: the copy of another machine's project. Only what was sent, and is unchanged since, is ever replaced."""
 
-import json
 import os
 import shutil
 import stat
@@ -9,12 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpckit.files import file_digest, write_atomically
-from hpckit.spec.project import SYNCED_NAME, Source
+from hpckit.files import file_digest
+from hpckit.spec.project import Source
 from hpckit.staging.listing import CHECKPOINTS, DEFAULT_INPUTS, LARGE_FILE_BYTES, Listing
-from hpckit.staging.synced import read_synced
-
-_IN_TRANSIT = "in transit"  # for a file's state here: whatever is found is the sender's
+from hpckit.staging.synced import Sent, Synced
 
 
 class Mirror:
@@ -23,60 +20,80 @@ class Mirror:
         self.lock = self.root.with_name(".hpckit-lock")
 
     def compare(self, offer: Mapping[str, Any]) -> dict[str, Any]:
-        """Clears away what the project no longer has, and says what is to be sent and what is in doubt."""
+        """Clears away the code that the project no longer has, and says what is to be sent and what is in doubt."""
         self.root.mkdir(parents=True, exist_ok=True)
-        self._state = read_synced(self.root)
-        self._offer, self._offered = offer, {**offer["code"], **offer["data"]}
+        self._synced, self._offer, self._offered = Synced.read(self.root), offer, {**offer["code"], **offer["data"]}
         self._usable: dict[str, bool] = {"": True}
-        sent = self._state["files"]  # by path: its state there, its state here, and whether it is data
-        absent = sent.keys() - self._offered.keys()
-        # Data that is not offered may only have been skipped, and queued jobs read it.
-        unoffered_data = sorted(path for path in absent if sent[path][2])
-        self._remove(absent.difference(unoffered_data))
+        files, inputs = self._synced.files, tuple(f"{top}/" for top in offer["inputs"])
+        for path, sent in files.items():
+            if path in self._offered:
+                files[path] = sent._replace(is_data=path in offer["data"])
+            elif f"{path}/".startswith(inputs) and not (
+                path.endswith(".py") and os.path.dirname(path) in offer["folders"]
+            ):
+                files[path] = sent._replace(is_data=True)
+        # Data is never deleted unasked: queued jobs read it, and this may be its only copy by now.
+        absent = sorted(files.keys() - self._offered.keys())
+        self._remove([path for path in absent if not files[path].is_data])
         self._remove_links_and_folders()
         to_send, doubtful, blocked = [], {}, set()
-        for path, there in self._offered.items():
-            known = sent.get(path)
+        for path, original in self._offered.items():
+            known = files.get(path)
             if not self._make_folder(os.path.dirname(path)):
                 blocked.add(self._blocker(path))
-            elif (here := self._state_of(path)) and not (known and known[1] in (here, _IN_TRANSIT)):
-                doubtful[path] = self.describe(path) | {"is_changed_there": not known or known[0] != there}
-            elif not here or known[0] != there:
+            elif not (copy := self._state_of(path)):
                 to_send.append(path)
+            elif known and (known.original, known.copy) == (original, copy):
+                continue
+            elif known and _is_as_sent(known, copy):
+                to_send.append(path)
+            else:
+                changed = not known or known.original != original
+                doubtful[path] = self._describe(path) | {"original_changed": changed, "was_sent": bool(known)}
         self._place_links_and_folders()
-        plan = {"send": to_send, "doubtful": doubtful, "blocked": sorted(blocked), "unoffered": unoffered_data}
+        left_over = [p for p in absent if p in files and f"{p}/".startswith(inputs) and not files[p].is_hosts_own]
+        plan = {"send": to_send, "doubtful": doubtful, "blocked": sorted(blocked), "left_over": left_over}
         return plan | {"folder": [str(self.root), shutil.which("rsync")]}
 
-    def expect(self, paths: Iterable[str], deleted: Iterable[str]) -> None:
+    def expect(self, paths: Iterable[str], pruned: Iterable[str]) -> None:
         """Before a transfer, so that one which breaks off leaves no file that looks like an edit."""
-        self._remove(deleted)
-        self._state["files"] |= {path: [None, _IN_TRANSIT, path in self._offer["data"]] for path in paths}
-        self._save()
-
-    def received(self, paths: Iterable[str]) -> None:
+        self._remove(pruned)
         for path in paths:
-            self._state["files"][path] = [self._offered[path], self._state_of(path), path in self._offer["data"]]
-        self._save()
+            size, changed, _ = self._offered[path]
+            self._synced.files[path] = Sent(
+                None, self._state_of(path), path in self._offer["data"], [size, changed // 10**9]
+            )
+        self._synced.save(self.root)
 
-    def disown(self, path: str) -> None:
+    def received(self, paths: Iterable[str], alike: Mapping[str, list[int]]) -> None:
+        """`alike` were not sent, as they are the same at both ends. It has the sender's state of each."""
+        for path in paths:
+            self._synced.files[path] = Sent(self._offered[path], self._state_of(path), path in self._offer["data"])
+        for path, original in alike.items():
+            is_data = path in self._offer["data"]
+            self._synced.files[path] = Sent(original, self._state_of(path), is_data, is_hosts_own=is_data)
+        self._synced.save(self.root)
+
+    def hand_over(self, path: str) -> None:
         """A file that is sent home, so that the next sync may replace it."""
-        self._state = read_synced(self.root)
-        self._state["files"][path] = [None, self._state_of(path), False]
-        self._save()
+        synced = Synced.read(self.root)
+        synced.files[path] = Sent(None, self._state_of(path), False)
+        synced.save(self.root)
 
     def made_here(self) -> dict[str, Any]:
         """The code that was not sent."""
+        self._synced.save(self.root)
         inputs = {name for name in DEFAULT_INPUTS if (self.root / name).is_dir()}
-        self._save()
         files = Listing(Source(self.root, self.root), inputs, self.root.parents[2]).files.keys()
-        made = files - self._offered.keys() - self._state["files"].keys()
-        return {path: self.describe(path) for path in made if not path.endswith(CHECKPOINTS)}
+        made = files - self._offered.keys() - self._synced.files.keys()
+        return {path: self._describe(path) for path in made if not path.endswith(CHECKPOINTS)}
 
-    def describe(self, path: str) -> dict[str, Any]:
+    def _describe(self, path: str) -> dict[str, Any]:
         status = os.lstat(self.root / path)
-        is_small = stat.S_ISREG(status.st_mode) and status.st_size <= LARGE_FILE_BYTES
-        digest = file_digest(self.root / path) if is_small else None
-        return {"size": status.st_size, "mtime": int(status.st_mtime), "digest": digest}
+        is_code = (
+            stat.S_ISREG(status.st_mode) and status.st_size <= LARGE_FILE_BYTES and path not in self._offer["data"]
+        )
+        return {"size": status.st_size, "digest": file_digest(self.root / path) if is_code else None}
 
     def _state_of(self, path: str) -> list[int] | None:
         try:
@@ -87,18 +104,17 @@ class Mirror:
 
     def _remove(self, paths: Iterable[str]) -> None:
         for path in paths:
-            _, here, _ = self._state["files"].pop(path)
-            file = self.root / path
-            if here in (self._state_of(path), _IN_TRANSIT) and os.path.realpath(file.parent) == str(file.parent):
+            sent, copy, file = self._synced.files.pop(path), self._state_of(path), self.root / path
+            if copy and _is_as_sent(sent, copy) and os.path.realpath(file.parent) == str(file.parent):
                 with suppress(OSError):
                     file.unlink()
 
     def _remove_links_and_folders(self) -> None:
-        for path, target in self._state["links"].items():
+        for path, target in self._synced.links.items():
             with suppress(OSError):
                 if self._offer["links"].get(path) != target and os.readlink(self.root / path) == target:
                     os.unlink(self.root / path)
-        for path in sorted(set(self._state["folders"]).difference(self._offer["folders"]), reverse=True):
+        for path in sorted(set(self._synced.folders).difference(self._offer["folders"]), reverse=True):
             if os.path.realpath(folder := self.root / path) == str(folder):
                 shutil.rmtree(folder / "__pycache__", ignore_errors=True)
                 with suppress(OSError):
@@ -110,7 +126,7 @@ class Mirror:
         for path, target in self._offer["links"].items():
             if self._make_folder(os.path.dirname(path)) and not os.path.lexists(self.root / path):
                 os.symlink(target, self.root / path)
-        self._state |= {key: self._offer[key] for key in ("links", "folders", "checkout")}
+        self._synced = Synced(self._synced.files, *(self._offer[key] for key in ("links", "folders", "checkout")))
 
     def _make_folder(self, path: str) -> bool:
         """False where the user has put a link instead, such as to the cluster's own copy of a data set."""
@@ -128,5 +144,7 @@ class Mirror:
             path = os.path.dirname(path)
         return path
 
-    def _save(self) -> None:
-        write_atomically(self.root.with_name(SYNCED_NAME), json.dumps(self._state, separators=(",", ":")))
+
+def _is_as_sent(sent: Sent, copy: list[int]) -> bool:
+    """rsync renames whole files into place, and keeps their times."""
+    return not sent.is_hosts_own and (copy == sent.copy or [copy[0], copy[1] // 10**9] == sent.arriving)

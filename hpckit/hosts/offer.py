@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,8 @@ class Offer:
         self.data: dict[str, list[int]] = {}
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
-        self.data_folders: set[str] = set()  # those whose content is offered
+        self.inputs: set[str] = set()  # where the data is, whether or not it is offered
+        self.skips_data = False
         self.skipped: dict[str, str] = {}  # with the reason
         self.checkout: list[Any] | None = None
         self._named: set[str] = set()
@@ -49,7 +50,9 @@ class Offer:
                 self.skipped[path] = "--skip-data"
             else:
                 self._add_data(path, frozenset())
-        self.data_folders |= set() if skip_data else {os.path.dirname(path) for path in chosen} - {""}
+        tops = DEFAULT_INPUTS if typed is None else [pattern_base(path) or path for path in typed]
+        self.inputs |= {os.path.relpath(source.folder / top, self.project) for top in tops}
+        self.inputs, self.skips_data = self.inputs | (chosen if typed is None else set()), skip_data
         self.skipped |= dict.fromkeys((f"the rest of {path}" for path in unchosen), "not under `inputs`")
         self._named |= {os.path.relpath(source.folder / word, self.project) for word in named_words(experiment)}
 
@@ -57,7 +60,7 @@ class Offer:
         """Those that hpckit itself reads go whether or not they are ignored."""
         for file in files:
             if file.is_relative_to(self.project) and file.is_file():
-                self.code[str(file.relative_to(self.project))] = _signature(file.stat())
+                self.code[str(file.relative_to(self.project))] = signature(file.stat())
 
     def _add_code(self, listing: Listing) -> None:
         if checkout := listing.checkout:
@@ -68,7 +71,7 @@ class Offer:
             if path.endswith(CHECKPOINTS):
                 self.skipped[path] = "checkpoints"
             else:
-                self.code[path] = _signature(status)
+                self.code[path] = signature(status)
         for path, target in listing.links.items():
             if path in listing.large:
                 self.skipped[path] = "checkpoints" if path.endswith(CHECKPOINTS) else "large"
@@ -92,7 +95,7 @@ class Offer:
             return
         self.links.pop(path, None)
         if stat.S_ISREG(status.st_mode) and path not in self.code:
-            self.data[path] = _signature(status)
+            self.data[path] = signature(status)
             if len(self.data) > MAX_DATA_FILES:
                 raise InputError(
                     f"The inputs have more than {MAX_DATA_FILES:,} files, too many to compare at each submit. "
@@ -100,7 +103,6 @@ class Offer:
                 )
         elif stat.S_ISDIR(status.st_mode) and (identity := (status.st_dev, status.st_ino)) not in above:
             self.folders.add(path)
-            self.data_folders.add(path)
             for name in os.listdir(self.project / path):
                 if not NEVER.fullmatch(name):
                     self._add_data(f"{path}/{name}", above | {identity})
@@ -108,7 +110,8 @@ class Offer:
     def to_json(self) -> dict[str, Any]:
         links = {path: target for path, target in self.links.items() if path not in self.folders}
         return {"code": self.code, "data": self.data, "links": links, "folders": sorted(self.folders)} | {
-            "checkout": self.checkout
+            "inputs": sorted(self.inputs),
+            "checkout": self.checkout,
         }
 
     def describe_skipped(self) -> str:
@@ -122,7 +125,7 @@ class Offer:
             by_reason.setdefault(reason, []).append(path + "/" * os.path.isdir(self.project / path) + size)
         return "; ".join(f"{reason}: {some(paths)}" for reason, paths in sorted(by_reason.items()))
 
-    def named_but_skipped(self) -> Sequence[str]:
+    def named_but_skipped(self) -> list[str]:
         tops = tuple(f"{path}/" for path, reason in self._left_out().items() if reason != "--skip-data")
         named = (path for path in self._named - self.code.keys() - self.data.keys() if f"{path}/".startswith(tops))
         return sorted(path for path in named if os.path.isfile(self.project / path) or _has_files(self.project / path))
@@ -131,7 +134,7 @@ class Offer:
         return {p: reason for p, reason in sorted(self.skipped.items()) if p not in self.code and p not in self.data}
 
 
-def _signature(status: os.stat_result) -> list[int]:
+def signature(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 

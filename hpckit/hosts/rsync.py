@@ -68,6 +68,8 @@ def _rsync(
         if process.returncode not in (0, _VANISHED):
             errors.seek(0)
             lines = [line for line in errors.read().decode(errors="replace").splitlines() if "rsync" in line]
+            if doing == "fetching" and lines[1:] and all("No such file" in line or "code 23" in line for line in lines):
+                return  # a running job has replaced a file since it was listed
             raise HpckitError(
                 f"The transfer with {name} broke off. Run it again to go on.\n{Finished(1, lines[:3]).tail()}"
             )

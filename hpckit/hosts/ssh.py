@@ -20,9 +20,9 @@ FAILED = 255  # ssh's own exit code
 _LONGEST_SOCKET = 86  # bytes: macOS allows 103, and ssh adds 17 while it binds
 # What a user's settings for a shell would otherwise do to a command.
 _PLAIN = ("-oRemoteCommand=none", "-oClearAllForwardings=yes", "-oPermitLocalCommand=no")
-# What an alias that hpckit makes takes over from the user's settings for the host.
-_INHERITED = ("hostname", "user", "port", "proxyjump", "proxycommand", "hostkeyalias", "identitiesonly")
-_INHERITED_PATHS = ("identityfile", "certificatefile", "identityagent")
+# An alias that hpckit makes takes over all of the user's settings for the host but these.
+_NOT_INHERITED = re.compile(r"host|control.*|.*forward|remotecommand|requesttty|(permit)?localcommand|clearall.*")
+_ONE_PATH = ("identityfile", "certificatefile", "identityagent", "pkcs11provider", "securitykeyprovider", "user")
 _one_prompt = threading.Lock()
 
 
@@ -38,7 +38,7 @@ class Connection:
         self.alias = self.address.host if is_plain else f"hpckit-{host.name}"
         self.part = f"{host.name} is {host.ssh}" + (f" through {host.jump}" if host.jump else "")
         if self.part not in ssh_files.parts():
-            self._write_settings()
+            self.write_settings()
 
     def argv(self, *options: str, may_ask: bool = False) -> list[str]:
         """ssh and its options. The alias and a command follow. Unless it may ask, `log_in` comes first."""
@@ -103,7 +103,9 @@ class Connection:
 
     def unreachable(self, said: str) -> Unreachable:
         lines = [line.strip() for line in said.splitlines() if line.strip()]
-        fix = f"Check the network or VPN, and that `ssh {self.host.ssh}` works."
+        user, name, port = self.address
+        by_hand = ["ssh", *(["-J", self.host.jump] if self.host.jump else []), *(["-p", str(port)] if port else [])]
+        fix = f"Check the network or VPN, and that `{' '.join(by_hand)} {f'{user}@' if user else ''}{name}` works."
         if "IDENTIFICATION HAS CHANGED" in said:
             lines = ["its host key has changed"]
             fix = f"Ask the site whether that is right. `ssh {self.alias}` says how to drop the old key."
@@ -129,13 +131,13 @@ class Connection:
             found.setdefault(key, []).append(value)
         return found
 
-    def _write_settings(self) -> None:
-        for old in parts_of(self.host.name, sessions=False):
+    def write_settings(self) -> None:
+        for old in set(parts_of(self.host.name, sessions=False)) - {self.part}:
             ssh_files.set_part(old, None)
         user, name, port = self.address
         flags = [*(["-l", user] if user else []), *(["-p", str(port)] if port else [])]
         own = self.settings(*flags, *(["-J", self.host.jump] if self.host.jump else []), name)
-        settings = [] if self.alias == name else _differences(own, self.settings(self.alias))
+        settings = [] if self.alias == name else _differences(own, self.settings(f"{self.alias}-unknown"))
         stem = short_hash(self.part if settings else name)[:10]
         sockets = ssh_files.folder()
         if not (is_in_home := len(os.fsencode(f"{sockets}/{stem}-{own['user'][0]}")) <= _LONGEST_SOCKET):
@@ -156,7 +158,7 @@ def _differences(wanted: dict[str, list[str]], given: dict[str, list[str]]) -> l
     def spelled(key: str, value: str) -> str:
         if key == "proxycommand":  # %n would now be hpckit's alias
             return value.replace("%n", wanted.get("host", wanted["hostname"])[0])
-        return ssh_files.quoted(value) if key in (*_INHERITED_PATHS, "user") else value
+        return ssh_files.quoted(value) if key in _ONE_PATH else value
 
-    keys = [key for key in (*_INHERITED, *_INHERITED_PATHS) if wanted.get(key) != given.get(key)]
+    keys = [key for key in wanted if wanted[key] != given.get(key) and not _NOT_INHERITED.fullmatch(key)]
     return [(key, spelled(key, value)) for key in keys for value in wanted.get(key, ())]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hpckit import locks
 from hpckit.files import data_folder, write_atomically
+from hpckit.hosts import build
 
 _HEAD = "# Written by hpckit. `hpckit cluster remove` takes a host's part out again.\n"
 _MARK = "#: "  # starts a part, and is followed by its name
@@ -51,11 +52,11 @@ def connect_file(policy: str | None) -> Path:
     """Settings under which hpckit connects, whether or not the user's config could be given the Include."""
     file = folder() / f"connect-{policy or 'plain'}"
     with suppress(OSError):
-        if os.fsencode(_included(own_file())) in file.read_bytes():  # else the home has moved
+        if all(os.fsencode(sign) in file.read_bytes() for sign in (build.name(), _included(own_file()))):
             return file
     make_folder()
     files = [own_file(), user_file(), Path("/etc/ssh/ssh_config")]
-    write_atomically(file, render("connect.j2", policy=policy, files=files), 0o600)
+    write_atomically(file, render("connect.j2", policy=policy, files=files, build=build.name()), 0o600)
     return file
 
 

@@ -5,70 +5,70 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from hpckit.errors import InputError
 from hpckit.files import file_digest, is_inside
 from hpckit.hosts import rsync
 from hpckit.hosts.calling import Call
-from hpckit.hosts.offer import Offer
+from hpckit.hosts.offer import Offer, signature
 from hpckit.progress import Progress
 from hpckit.spec.units import describe_bytes, plural
 from hpckit.staging.gaps import some
 
 ASKS_ABOVE = 5 * 1024**3  # bytes
-# What to do about code that was edited on the host: refuse if it was here too, keep it, replace it, or fetch it.
-OnEdit = Literal["refuse", "keep", "force", "pull"]
 
 
-def sync(call: Call, offer: Offer, plan: Mapping[str, Any], on_edit: OnEdit, progress: Progress) -> None:
+class Policy(NamedTuple):
+    # For code that was edited on the host: refuse if it was here too, keep it, replace it, or fetch it.
+    on_edit: Literal["refuse", "keep", "force", "pull"] = "refuse"
+    prunes: bool = False  # delete the data that was deleted here
+
+
+def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, progress: Progress) -> None:
     name, far, offered = call.connection.host.name, rsync.FarFolder(*plan["folder"]), offer.code | offer.data
-    same = {path for path, there in plan["doubtful"].items() if _is_same(offer.project / path, there)}
-    edited = {
-        path: there for path, there in sorted(plan["doubtful"].items()) if path not in same and path in offer.code
-    }
-    if own := sorted({*plan["blocked"], *(plan["doubtful"].keys() - same - edited.keys())}):
-        progress.warn(f"{name} has its own {some(own)}, which is kept and used.")
-    to_send = [*plan["send"], *(edited if on_edit == "force" else ())]
-    if on_edit == "pull":
-        _pull(call, offer.project, far, edited | plan["made_there"], progress)
-    elif edited and on_edit != "force":
-        _point_out(edited, name, on_edit, progress)
+    alike = {path: offered[path] for path, copy in plan["doubtful"].items() if _is_alike(offer, path, copy)}
+    edited = {path: copy for path, copy in sorted(plan["doubtful"].items()) if path not in alike and path in offer.code}
+    if own := sorted({*plan["blocked"], *(plan["doubtful"].keys() - alike.keys() - edited.keys())}):
+        progress.warn(f"{name} has its own {some(own)}, which is kept and used. To send yours, remove it in {far.path}")
+    to_send = [*plan["send"], *(edited if policy.on_edit == "force" else ())]
+    if policy.on_edit == "pull":
+        alike |= _pull(call, offer.project, far, edited | plan["made_there"], progress)
+    elif edited and policy.on_edit != "force":
+        _point_out(edited, name, policy, progress)
 
     sizes = {path: offered[path][0] for path in to_send}
     amount = f"{plural(len(sizes), 'file')}, {describe_bytes(sum(sizes.values()))}"
     if sum(sizes.values()) > ASKS_ABOVE and not progress.confirm(f"Send {amount}, to {name}?"):
         raise InputError(f"This would send {amount}, to {name}. Agree with -y, or send less: --skip-data, or `inputs`.")
-    deleted = [path for path in plan["unoffered"] if _was_deleted(offer, path)]
-    call.wire.send("expect", {"paths": to_send, "deleted": deleted})
+    gone = [path for path in plan["left_over"] if not os.path.lexists(offer.project / path)]
+    call.wire.send("expect", {"paths": to_send, "pruned": gone if policy.prunes else []})
     if sizes:
         rsync.send(call.connection, offer.project, far, sizes, progress)
     progress.step("sync", f"{amount}, sent to {name}" if sizes else f"{name} is up to date")
     if skipped := offer.describe_skipped():
         progress.step("skip", skipped)
+    if gone and policy.prunes:
+        progress.step("prune", f"deleted on {name}: {some(gone)}")
+    elif gone and not offer.skips_data:
+        progress.warn(f"Gone here, but jobs on {name} still see it: {some(gone)}. To delete it: hpckit sync --prune")
     if named := offer.named_but_skipped():
         progress.warn(
-            f"The command names {some(list(named))}, which is not sent. If the job reads it, list it under `inputs`."
+            f"The command names {some(named)}, which is not sent. If the job reads it, list it under `inputs`."
         )
-    call.wire.send("received", [*to_send, *same])
+    call.wire.send("received", {"paths": to_send, "alike": alike})
 
 
-def _is_same(file: Path, there: Mapping[str, Any]) -> bool:
-    status = file.stat()
-    if status.st_size != there["size"]:
-        return False
-    return bool(file_digest(file) == there["digest"] if there["digest"] else int(status.st_mtime) == there["mtime"])
+def _is_alike(offer: Offer, path: str, copy: Mapping[str, Any]) -> bool:
+    """Data goes by its size, as the host's is kept either way."""
+    if path in offer.data:
+        return bool(offer.data[path][0] == copy["size"] and not copy["was_sent"])
+    return bool(file_digest(offer.project / path) == copy["digest"])
 
 
-def _was_deleted(offer: Offer, path: str) -> bool:
-    """Not if the whole input is missing here: it may have been removed to make room, once the host had it."""
-    is_covered = any(str(parent) in offer.data_folders for parent in Path(path).parents)
-    return is_covered and not os.path.lexists(offer.project / path)
-
-
-def _point_out(edited: Mapping[str, Any], name: str, on_edit: OnEdit, progress: Progress) -> None:
-    both = [path for path, there in edited.items() if there["is_changed_there"]]
-    if both and on_edit == "refuse":
+def _point_out(edited: Mapping[str, Any], name: str, policy: Policy, progress: Progress) -> None:
+    both = [path for path, copy in edited.items() if copy["original_changed"]]
+    if both and policy.on_edit == "refuse":
         raise InputError(
             f"{some(both)} was changed both here and on {name}. "
             "`hpckit sync --pull` fetches that version to merge, and `hpckit sync --force` replaces it."
@@ -76,22 +76,27 @@ def _point_out(edited: Mapping[str, Any], name: str, on_edit: OnEdit, progress: 
     progress.warn(f"{some(list(edited))} was edited on {name}, and that version is used. Fetch it: hpckit sync --pull")
 
 
-def _pull(call: Call, project: Path, far: rsync.FarFolder, files: Mapping[str, Any], progress: Progress) -> None:
-    name = call.connection.host.name
-    files = {path: there for path, there in files.items() if there["digest"] and is_inside(project, path)}
+def _pull(
+    call: Call, project: Path, far: rsync.FarFolder, copies: Mapping[str, Any], progress: Progress
+) -> dict[str, list[int]]:
+    """Gives the files that are now the same at both ends."""
+    name, pulled = call.connection.host.name, {}
+    copies = {path: copy for path, copy in copies.items() if copy["digest"] and is_inside(project, path)}
+    if not copies:
+        progress.step("pull", f"no code was edited on {name}")
+        return {}
     with tempfile.TemporaryDirectory() as folder:
-        if files:
-            rsync.fetch(call.connection, far, Path(folder), {path: f["size"] for path, f in files.items()}, progress)
-        for path, there in files.items():
+        rsync.fetch(call.connection, far, Path(folder), {path: copy["size"] for path, copy in copies.items()}, progress)
+        for path, copy in copies.items():
             target = project / path
-            clashes = os.path.lexists(target) and there.get("is_changed_there", True)
-            if clashes and target.is_file() and file_digest(target) == there["digest"]:
+            if target.is_file() and file_digest(target) == copy["digest"]:
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(Path(folder, path), f"{target}.{name}" if clashes else target)
-            if clashes:
+            if os.path.lexists(target) and copy.get("original_changed", True):
+                shutil.copy(Path(folder, path), f"{target}.{name}")
                 progress.warn(f"{path} was changed here too. Merge {path}.{name} into it, then: hpckit sync --force")
             else:
+                shutil.copy(Path(folder, path), target)
+                pulled[path] = signature(target.stat())
                 progress.step("pull", path)
-    if not files:
-        progress.step("pull", f"nothing was edited on {name}")
+    return pulled

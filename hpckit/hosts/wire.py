@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 GREETING = b"hpckit-begins\n"  # what comes before it was printed by the far side's startup files
+HEARTBEAT = 20  # seconds between the near end's signs of life
 
 
 class Message(NamedTuple):

@@ -1,6 +1,7 @@
 """A run's results as a list of files: its folder without the frozen code and without hpckit's working files."""
 
 import json
+import math
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -16,8 +17,9 @@ from hpckit.runs.outputs import outputs
 from hpckit.runs.run import LOG_NAME, USAGE_PREFIX, Run
 from hpckit.runs.store import Store
 from hpckit.spec.experiment import Experiment
-from hpckit.spec.project import RECORD_NAME
+from hpckit.spec.project import RECORD_NAME, TREE_NAME, is_synced
 from hpckit.staging.listing import NEVER
+from hpckit.staging.synced import Synced
 
 MAX_FILES = 100_000
 
@@ -34,10 +36,22 @@ def bundle(store: Store, run: Run) -> list[Item]:
     code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
     own = [run.script, run.own_script, run.dir / RECORD_NAME, *run.dir.glob(f"{USAGE_PREFIX}*"), *_summaries(run)]
     items = items_under(run.dir, [*outputs(run, code), *own])
+    items += _written_to_the_project(run) if not code and is_synced(run.source.project) else []
     for index, log in enumerate(run.logs()):
         with suppress(OSError):
             items.append(_item(f"logs/{log.name}" if index else LOG_NAME, log, log.stat()))
     return items
+
+
+def _written_to_the_project(run: Run) -> list[Item]:
+    """An sbatch script and a debug session work in the host's copy of the project: what appeared there meanwhile."""
+    project, ended = run.source.project, run.outcome and run.outcome.ended
+    sent, logs, found = Synced.read(project).files, set(map(str, run.logs())), []
+    for item in items_under(project, [project]):
+        is_new = item.path not in sent and item.source not in logs and not item.link
+        if is_new and run.record["created"] - 1 <= int(item.stamp.partition("-")[2]) / 1e9 <= (ended or math.inf) + 5:
+            found.append(item._replace(path=f"{TREE_NAME}/{item.path}"))
+    return found
 
 
 def _summaries(run: Run) -> Iterator[Path]:
@@ -79,7 +93,7 @@ def _walk(top: Path, path: Path) -> Iterator[Item]:
     name = os.path.relpath(path, top)
     with suppress(FileNotFoundError):  # a running job replaces its files
         status = path.lstat()
-        if NEVER.fullmatch(path.name):
+        if NEVER.fullmatch(path.name) or (path / "pyvenv.cfg").exists():
             return
         if stat.S_ISDIR(status.st_mode):
             for child in sorted(path.iterdir()):

@@ -24,16 +24,14 @@ def from_here(items: Sequence[Item], folder: Path, progress: Progress) -> None:
 def from_host(
     connection: Connection, program: str | None, items: Sequence[Item], folder: Path, progress: Progress
 ) -> None:
-    """Only an sbatch script's logs have another name in the results than on the host."""
-    groups: dict[str, dict[str, Item]] = {}
-    for item in items:
-        name = item.path if item.source.endswith(f"/{item.path}") else os.path.basename(item.source)
-        groups.setdefault(item.source.removesuffix(name), {})[name] = item
-    for top, named in groups.items():
-        is_renamed = any(name != item.path for name, item in named.items())
-        (near := folder / ".hpckit" if is_renamed else folder).mkdir(parents=True, exist_ok=True)
-        rsync.fetch(connection, rsync.FarFolder(top, program), near, {n: i.size for n, i in named.items()}, progress)
-        for name, item in named.items() if is_renamed else ():
-            (folder / item.path).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                (near / name).replace(folder / item.path)
+    """A file arrives under its path on the host, which for an sbatch script's outputs is not that in the results."""
+    if not items:
+        return
+    top, near = os.path.commonpath([os.path.dirname(item.source) for item in items]), folder / ".hpckit"
+    near.mkdir(parents=True, exist_ok=True)
+    names = {os.path.relpath(item.source, top): item for item in items}
+    rsync.fetch(connection, rsync.FarFolder(top, program), near, {n: i.size for n, i in names.items()}, progress)
+    for name, item in names.items():
+        (folder / item.path).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            (near / name).replace(folder / item.path)

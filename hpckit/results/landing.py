@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpckit import locks
-from hpckit.errors import HpckitError, InputError
+from hpckit.errors import InputError
 from hpckit.files import file_digest, for_display, is_inside, remove_tree, write_atomically
 from hpckit.progress import Progress
 from hpckit.results.bundle import Item
@@ -44,19 +44,27 @@ def land(folder: Path, uuid: str, items: Sequence[Item], fetch: Fetch, progress:
         items = [item for item in items if item.path not in unsafe]
         wanted = [i for i in items if pulled.get(i.path, [None])[0] != i.stamp or not os.path.lexists(folder / i.path)]
         write_atomically(folder / INCOMPLETE_NAME, "Run the same `hpckit results pull` again to go on.\n")
-        kept = []
+        kept = [
+            i.path
+            for i in wanted
+            if i.path in pulled and os.path.lexists(folder / i.path) and _state(folder / i.path) != pulled[i.path][1]
+        ]
+        wanted, arrived = [item for item in wanted if item.path not in kept], list[Item]()
         try:
             fetch([item for item in wanted if item.link is None], own / "incoming")
             for item in sorted(wanted, key=lambda item: item.link is not None):
-                if _place(item, own / "incoming" / item.path, folder, pulled.get(item.path, [None, None])[1]):
+                if item.link is None and not (own / "incoming" / item.path).is_file():
+                    progress.warn(f"{item.path} was removed while it was being pulled.")
+                elif _place(item, own / "incoming" / item.path, folder, pulled.get(item.path, [None, None])[1]):
                     pulled[item.path] = [item.stamp, _state(folder / item.path)]
+                    arrived.append(item)
                 else:
                     kept.append(item.path)
         finally:
             write_atomically(own / "pulled.json", json.dumps(state))
         remove_tree(own / "incoming")
         (folder / INCOMPLETE_NAME).unlink()
-    return Pulled(len(items), len(wanted) - len(kept), sum(item.size for item in wanted if item.path not in kept), kept)
+    return Pulled(len(items), len(arrived), sum(item.size for item in arrived), kept)
 
 
 def _is_safe(folder: Path, item: Item) -> bool:
@@ -71,8 +79,6 @@ def _place(item: Item, arrived: Path, folder: Path, as_pulled: str | None) -> bo
         arrived.parent.mkdir(parents=True, exist_ok=True)
         arrived.unlink(missing_ok=True)
         arrived.symlink_to(item.link)
-    elif not arrived.is_file():
-        raise HpckitError(f"{item.path} was removed while it was being pulled. Run it again.")
     is_ours = not os.path.lexists(target) or _state(target) == as_pulled or _is_same(arrived, target)
     if not is_ours or not is_inside(folder, item.path):
         return False

@@ -41,7 +41,8 @@ _WRAPPED = re.compile(rf"\b(?:tensor|array|Array|np\.\w+)\(\[?({_NUMBER})\]?(?:,
 _CALL = re.compile(r"(?<=[\w\]])\((?:[^()]|\([^()]*\))*(?:\)|$)")
 _QUOTED_PAIR = re.compile(rf"""["'](?P<name>[^"']{{1,100}})["']: ["']?(?P<value>{_NUMBER})["']?(?=[,}}])""")
 _SOURCE = re.compile(
-    r"\s*(?:(?:def|class|if|elif|for|while|with|return|import|from|assert|raise|lambda|export|print)\b[ (]|#(?!##)|>>>|@\w|\++ "
+    r"\s*(?:(?:def|class|if|elif|for|while|with|return|import|from|assert|raise|lambda|export|print)\b[ (]"
+    r"|#(?!##)|>>>|@\w|\++ "
     r"|[\w.\[\], ]+(?:: [\w.\[\]| ]+)? [-+*/]?= [^-+.\d ]|\w+: [\w.\[\]| ]+ = |(?:slurmstepd|srun|salloc|hpckit): )"
     r"|\s+.*[,(\\]$"
 )

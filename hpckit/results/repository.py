@@ -29,7 +29,14 @@ MANIFEST_NAME = "hpckit-results.json"
 _FOLDER = re.compile(r"runs/(.+)_([0-9]{8}T[0-9]{6})_([0-9a-f]{8})")
 _FILES_IN_A_COMMIT = 250
 _BYTES_IN_A_COMMIT = 5 * 1024**3
-_CARD = "---\ntags: [hpckit]\nviewer: false\n---\n# Results\n\nEach folder under `runs/` holds one run. To fetch it: `hpckit results pull RUN --repo {repo}`\n"
+_CARD = """---
+tags: [hpckit]
+viewer: false
+---
+# Results
+
+Each folder under `runs/` holds one run. To fetch it: `hpckit results pull RUN --repo {repo}`
+"""
 
 
 class Entry(NamedTuple):

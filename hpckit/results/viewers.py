@@ -1,4 +1,4 @@
-"""TensorBoard and snakeviz, inside this process and behind a secret path, as anybody on a login node can reach a port."""
+"""TensorBoard and snakeviz, in this process and behind a secret path: anybody on a login node can reach a port."""
 
 import hmac
 import logging

@@ -44,7 +44,8 @@ def _edited(text: str, section: str, name: str, entries: Mapping[str, Any]) -> s
         return "".join([*lines[:first], *whole, *lines[last + 1 :]])
     first, last, _ = _find(node, name) or (last + 1, last, None)
     indent = " " * node.value[0][0].start_mark.column
-    own = [f"{indent}{_flow(name)}: {_flow(entries[name])}\n"] if name in entries else []
+    remarks = "".join(re.findall(r"(?m) #[^\"'\n]*$", "".join(lines[first : last + 1])))
+    own = [f"{indent}{_flow(name)}: {_flow(entries[name])}{remarks}\n"] if name in entries else []
     return "".join([*lines[:first], *own, *lines[last + 1 :]])
 
 

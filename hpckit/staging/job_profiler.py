@@ -1,6 +1,7 @@
 """Profiles a job's Python programs from inside, so that their command, signals and exit code stay as they are.
 
-sitecustomize calls `start`. It runs in the user's Python, which may be 3.6. Run as a script, it sums up a memray capture.
+sitecustomize calls `start`. It runs in the user's Python, which may be 3.6.
+Run as a script, it sums up a memray capture.
 """
 
 import atexit

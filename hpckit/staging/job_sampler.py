@@ -53,7 +53,7 @@ class Processes:
             fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
             if fields:
                 now[pid] = (int(fields[1]), sum(map(int, fields[11:15])))
-        # A parent takes over the time of a child that ends. Slurm's own processes are not counted, so theirs is kept here.
+        # A parent takes over the time of a child that ends. Where that parent is Slurm's, the time is kept here.
         self.gone += sum(t for pid, (parent, t) in self.before.items() if pid not in now and parent not in self.before)
         self.before = now
         return (self.gone + sum(ticks for _, ticks in now.values())) / os.sysconf("SC_CLK_TCK"), list(now)

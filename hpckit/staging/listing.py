@@ -14,8 +14,8 @@ from hpckit.spec.project import Source, is_synced
 from hpckit.spec.units import describe_bytes
 from hpckit.staging.git import Checkout, TooManyFiles, read_checkout
 from hpckit.staging.mentions import SOURCE_SUFFIXES, is_imported, source_text
-from hpckit.staging.rules import EitherRules, GitRules, PatternRules, Rules
-from hpckit.staging.synced import read_synced
+from hpckit.staging.rules import GitRules, PatternRules, Rules, SyncedRules
+from hpckit.staging.synced import Synced
 
 DEFAULT_INPUTS = ("data", "datasets")
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".gguf", ".h5", ".onnx", ".msgpack", ".distcp")
@@ -84,11 +84,11 @@ class Listing:
     def _first_rules(self) -> Rules:
         if not is_synced(self.root):
             return PatternRules()
-        synced = read_synced(self.root)
-        if synced["checkout"]:
-            self.checkout = Checkout(set(), synced["checkout"][0], set(synced["checkout"][1]))
-        code = [path for path, (_, _, is_data) in synced["files"].items() if not is_data]
-        return EitherRules(GitRules("", [*code, *synced["links"]]), PatternRules())
+        synced = Synced.read(self.root)
+        if synced.checkout:
+            self.checkout = Checkout(set(), synced.checkout[0], set(synced.checkout[1]))
+        code = [path for path, sent in synced.files.items() if not sent.is_data]
+        return SyncedRules(GitRules("", [*code, *synced.links]), synced.files.keys() - code, PatternRules())
 
     def _walk(self, prefix: str, entries: list[Entry], rules: Rules) -> None:
         folder, names = self.root / prefix, {entry.name for entry in entries}
@@ -184,9 +184,14 @@ class Listing:
 
     def _add_input(self, path: str) -> None:
         """Link an input. `data/` and `datasets/` are often Python packages too, and that part is frozen."""
+        if path in self.emptied:  # it lies in an ignored folder
+            inside = {folder for folder in self.emptied if f"{folder}/".startswith(f"{path}/")}
+            self.folders, self.emptied = self.folders - inside, self.emptied - inside
         if self.has(path):
             return
         self.folders.update(_parents(path))
+        self.emptied.difference_update(_parents(path))
+        self.ignored = [f"the rest of {other}" if path.startswith(f"{other}/") else other for other in self.ignored]
         code, listed = _search_for_code(self.root, path)
         package = os.path.basename(path)
         if code and not (f"{path}/__init__.py" in code or self._imports(package, code)):

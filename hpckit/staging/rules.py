@@ -62,15 +62,17 @@ class PatternRules:
         return PatternRules([(prefix, GitIgnoreSpec.from_lines(lines)), *self.specs])
 
 
-class EitherRules:
-    def __init__(self, *rules: Rules) -> None:
-        self.rules = rules
+class SyncedRules:
+    """For the copy of another machine's project: the code that was sent, and what was made here and is not ignored."""
+
+    def __init__(self, code: Rules, data: set[str], own: Rules) -> None:
+        self.code, self.data, self.own = code, data, own
 
     def includes(self, path: str, is_folder: bool) -> bool:
-        return any(rules.includes(path, is_folder) for rules in self.rules)
+        return self.code.includes(path, is_folder) or (path not in self.data and self.own.includes(path, is_folder))
 
     def inside(self, folder: Path, prefix: str, has_gitignore: bool) -> Rules:
-        return EitherRules(*(rules.inside(folder, prefix, has_gitignore) for rules in self.rules))
+        return SyncedRules(self.code, self.data, self.own.inside(folder, prefix, has_gitignore))
 
 
 def _is_pattern(line: str) -> bool:

@@ -27,7 +27,7 @@ def runtime_folder(storage: Path, create: bool) -> Path:
 
 
 def program_archive(storage: Path, create: bool) -> Path:
-    """All of hpckit's code as one file, for hpckit's own Python to run in a job: `python ARCHIVE MODULE ARGUMENT...`."""
+    """hpckit's code as one file, for hpckit's own Python to run in a job: `python ARCHIVE MODULE ARGUMENT...`."""
     package = _HERE.parent
     sources = sorted(path for path in package.rglob("*.py") if path.relative_to(package).parts[0] != "trainers")
     texts = {f"hpckit/{path.relative_to(package)}": path.read_text() for path in sources}

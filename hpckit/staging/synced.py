@@ -2,13 +2,36 @@
 
 import json
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from hpckit.files import write_atomically
 from hpckit.spec.project import SYNCED_NAME
 
 
-def read_synced(project: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(json.loads(project.with_name(SYNCED_NAME).read_bytes()))
-    return {"files": {}, "links": {}, "folders": [], "checkout": None}
+class Sent(NamedTuple):
+    original: list[int] | None  # how the sender knew the file: its size and times
+    copy: list[int] | None  # the size and time of the copy
+    is_data: bool
+    arriving: list[int] | None = None  # the size, and time in seconds, of a version whose transfer has begun
+    is_hosts_own: bool = False  # it was here already, and only looked the same
+
+
+@dataclass
+class Synced:
+    files: dict[str, Sent] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+    checkout: list[Any] | None = None  # the commit, and the files that differ from it
+
+    @classmethod
+    def read(cls, project: Path) -> "Synced":
+        with suppress(OSError, ValueError):
+            stored = json.loads(project.with_name(SYNCED_NAME).read_bytes())
+            files = {path: Sent(*entry[: len(Sent._fields)]) for path, entry in stored["files"].items()}
+            return cls(files, stored["links"], stored["folders"], stored["checkout"])
+        return cls()
+
+    def save(self, project: Path) -> None:
+        write_atomically(project.with_name(SYNCED_NAME), json.dumps(vars(self), separators=(",", ":")))

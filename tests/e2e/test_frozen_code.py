@@ -260,3 +260,11 @@ def test_an_editable_install_imports_the_frozen_code(local, layout):
     other = shutil.copytree(local.project / "scripts", local.root / "other")
     local.write({"exp.yaml": f"venv: {local.project}/.venv\nrun: python go.py"}, other)
     assert "Editable installs outside the frozen code stay live" in frozen(local, cwd=other)[1]
+
+
+def test_an_input_inside_an_ignored_folder(local):
+    files = {"models/tok/deep/a": "1", "models/other/b": "2", "data/x/c.csv": "3", "data/x/d.raw": "4"}
+    local.write(files | {".gitignore": "models/\ndata/"})
+    local.write({"exp.yaml": "run: find -L models data -type f | sort\ninputs: [models/tok, 'data/*/*.csv']"})
+    assert "note" not in local.hpckit("submit", "--dry-run").stderr
+    assert local.finish()["text"].split() == ["data/x/c.csv", "models/tok/deep/a"]

@@ -27,7 +27,7 @@ def test_a_session_survives_a_dropped_connection(lab):
     far = lab.far
     far.sh("python3 -m venv --without-pip ~/env")
     far.write({".bashrc": "echo chatter; PATH=/usr/bin:/bin; export CUDA_VISIBLE_DEVICES=9"}, far.home)
-    exp = "run: python train.py\nvenv: ~/env\ngpus: 1\nvars: {lr: 3e-4}\nsecrets: [TOKEN]"
+    exp = "run: python train.py\nvenv: ~/env\ngpus: 1\nvars: {lr: 3e-4}\nsecrets: [TOKEN]\nsetup: set -x"
     lab.write({"exp.yaml": exp, "train.py": "answer = 6 * 7\nprint(answer)\n", ".env": "TOKEN=from-the-laptop"})
     console = Console(lab)
     console.type("hpckit debug exp.yaml")
@@ -74,13 +74,16 @@ def test_a_session_survives_a_dropped_connection(lab):
 )
 def test_the_alias_leads_inside_the_job(lab, site, way, colleague):
     lab.far.write({".config/hpckit/config.yaml": f"site: {site}", ".bashrc": "printf chatter >&2"}, lab.far.home)
-    lab.write({"blob": os.urandom(300_000)})
+    lab.write(
+        {"blob": os.urandom(300_000), "exp.yaml": "run: x\ninputs: [data/a]", "data/a": "", "data/b": b"0" * 11_000_000}
+    )
     lab.write({"code": '#!/bin/sh\necho "$@" >~/opened'}, lab.bin)
     (lab.bin / "code").chmod(0o755)
     session = lab.json("debug", "--gpu", "1", "--detach")
     alias, (job,) = session["ssh_alias"], session["job_ids"]
     assert (alias, session["partition"]) == ("hpckit-lab-debug", "a800")
     assert lab.far.job_field(session, "BatchFlag") == str(int("sbatch" in site))
+    assert os.listdir(f"{session['workdir']}/data") == ["a"]
     assert way in lab.call("ssh", "-G", alias).stdout
     inside = lab.call("ssh", alias, "echo $HOSTNAME $SLURM_JOB_ID $SLURM_GPUS_ON_NODE; cat /proc/self/cgroup").stdout
     assert inside.startswith(f"{session['node']} {job} 1\n")
@@ -100,6 +103,7 @@ def test_the_alias_leads_inside_the_job(lab, site, way, colleague):
         f"{session['workdir']}/",
     ]
     assert lab.logins() == 2
+    assert "may still hold its allocation" in lab.refused("cluster", "remove", "lab")
     lab.hpckit("debug", "--stop")
     until(lambda: is_released(lab.far, session))
     assert alias not in (lab.home / ".ssh/hpckit/config").read_text()
@@ -171,7 +175,7 @@ def test_idle_time_releases_it_but_not_while_in_use(lab, use):
     else:
         console.type("hpckit debug --idle 10s")
         console.sees(PROMPT)
-        console.type(work if use == "command" else f"(nohup {work} &)")
+        console.type(f"env -i {work}" if use == "command" else f"(nohup {work} &)")
     time.sleep(14)  # that nothing happens cannot be waited for
     (session,) = unfinished(lab)
     console.press("C-c") if use == "editor" else hold.unlink()

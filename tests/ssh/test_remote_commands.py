@@ -94,12 +94,55 @@ def test_inputs_choose_what_goes(lab):
     lab.far.write({"n01": ""}, shared)
     lab.write({"data/a.csv": "", "data/deep/b.csv": "", "data/c.raw": "", "models/one/w.pt": "", "models/two/w.pt": ""})
     lab.write({"exp.yaml": f"run: {LISTING}\ninputs: ['data/**/*.csv', models/one, {shared}]"})
+    lab.write({".gitignore": "models/\ndata/"})
     assert "nothing matches the input" in lab.refused("submit", "--skip-data")
-    chosen = {"exp.yaml", "data/a.csv", "data/deep/b.csv", "models/one/w.pt"}
+    chosen = {"exp.yaml", ".gitignore", "data/a.csv", "data/deep/b.csv", "models/one/w.pt"}
     assert files_in(lab.finish()) == chosen
+    assert "note" not in lab.hpckit("submit", "--dry-run").stderr
     lab.sh("rm data/a.csv; touch data/new.csv")
     assert files_in(lab.finish("--skip-data")) == chosen
+    assert "Gone here, but jobs on lab still see it: data/a.csv" in lab.hpckit("sync").stderr
+    assert files_in(lab.finish()) == chosen | {"data/new.csv"}
+    assert "deleted on lab: data/a.csv" in lab.hpckit("sync", "--prune").stderr
     assert files_in(lab.finish()) == chosen - {"data/a.csv"} | {"data/new.csv"}
+
+
+def test_data_on_the_cluster_outlives_the_laptops(lab):
+    lab.write({"corpus/a.txt": "a", "data/m/config.yaml": "b", "data/x": "c"})
+    lab.hpckit("sync")  # as code, as nothing lists it yet
+    lab.write({"exp.yaml": "run: cat corpus/a.txt data/m/config.yaml data/x\ninputs: [corpus, data]"})
+    assert lab.finish("--skip-data")["text"] == "abc"
+    lab.sh("rm -r corpus data; ln -s /unplugged data")
+    assert lab.finish()["text"] == "abc"
+
+
+def test_a_transfer_that_broke_off_goes_on_and_spares_later_edits(lab):
+    lab.write({"a.txt": "1", "b.txt": "1"})
+    copy = Path(lab.json("sync")["folder"])
+    lab.write({"a.txt": "22", "b.txt": "22"})
+    lab.wrap("rsync", '"$real" "$@"; exit 12')
+    assert "broke off" in lab.hpckit("sync", code=1).stderr
+    (lab.bin / "rsync").unlink()
+    lab.far.write({"a.txt": "edited there"}, copy)
+    lab.write({"b.txt": "333"})
+    assert "a.txt was changed both" in lab.refused("sync")
+    lab.hpckit("sync", "--pull")
+    assert lab.far.sh("cat a.txt b.txt", cwd=copy) == "edited there333"
+
+
+def test_a_sleeping_laptop_does_not_keep_the_project_locked(lab):
+    lab.write({"exp.yaml": "run: 'true'"})
+    lab.wrap("rsync", "touch ~/sending; while [[ -e ~/sending ]]; do sleep 0.1; done")
+    submit = lab.start("hpckit", "submit")
+    until((lab.home / "sending").exists)
+    (lab.bin / "rsync").unlink()
+    ssh = next(child for child in psutil.Process(submit.pid).children() if child.name() == "ssh")
+    with open(f"/proc/{ssh.pid}/fd/0", "wb"):
+        submit.kill()
+        submit.wait()
+        assert "cut off queued nothing" in lab.hpckit("submit").stderr
+    (lab.home / "sending").unlink()
+    assert len(lab.far.slurm_jobs()) == 1
 
 
 def test_the_clusters_own_data_is_never_overwritten(lab):
@@ -109,6 +152,10 @@ def test_the_clusters_own_data_is_never_overwritten(lab):
     lab.far.sh("ln -s ~/real data; mkdir datasets; printf set >datasets/y", cwd=copy)
     assert "lab has its own data, datasets/y" in lab.hpckit("sync", "--force").stderr
     assert lab.finish()["text"] == "full set"
+    for sample in ("set", "s"):  # it is not taken over for once having looked the same
+        lab.write({"datasets/y": sample})
+        lab.hpckit("sync", "--prune")
+    assert (copy / "datasets/y").read_text() == "set"
 
 
 def test_edits_on_the_cluster_are_not_lost(lab):
@@ -119,6 +166,7 @@ def test_edits_on_the_cluster_are_not_lost(lab):
     assert lab.finish()["text"] == "fixed there"
     lab.hpckit("sync", "--pull")
     assert lab.sh("cat a.txt new.py") == "fixed theremade there"
+    lab.write({"a.txt": "and then here"})
     assert "note" not in lab.hpckit("sync").stderr
     lab.far.write({"a.txt": "there again"}, copy)
     lab.write({"a.txt": "here too"})
@@ -144,11 +192,11 @@ def test_models_are_fetched_there_and_their_pins_come_home(lab, server):
 
 def test_an_env_shell_and_an_existing_script(lab):
     lab.far.sh("python3 -m venv --without-pip ~/env")
-    lab.write({"exp.yaml": "run: x\nvenv: ~/env", "job.sbatch": "#!/bin/bash\n#SBATCH -o %j.log\necho $1\n"})
+    lab.write({"exp.yaml": "run: x\nvenv: ~/env", "job.sbatch": "#!/bin/bash\n#SBATCH -o %j.log\necho $1 | tee made\n"})
     said = lab.hpckit("env", "shell", "--", "bash", "-c", "echo $VIRTUAL_ENV; exit 4", code=4).stdout
     assert said == f"{lab.far.home}/env\n"
     assert lab.finish("job.sbatch", "--", "two words")["text"] == "two words\n"
-    assert Path(lab.json("results", "pull")["folder"], "hpckit-job.log").read_text() == "two words\n"
+    assert lab.sh("cat hpckit-job.log work/made", cwd=lab.json("results", "pull")["folder"]) == "two words\n" * 2
 
 
 @pytest.mark.parametrize("step", ["scontrol", "sbatch"])

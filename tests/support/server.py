@@ -17,15 +17,16 @@ _LARGE = 1000  # bytes from which the Hub's files are in LFS
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
         self.commits, self.branches, self.gated = {}, {}, set()
         self.files, self.conda_packages = {}, {}  # under /mirror, behind LOGIN
         self.requests = []  # each a path and its Range
         self.stall, self.stalled, self.go_on = None, threading.Event(), threading.Event()
         self.spoils = False
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self.private, self.stored, self.uploads, self.commits_left = set(), {}, [], float("inf")
+        self._http = ThreadingHTTPServer((address, 0), _Handler)
         self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        self.url = f"http://{address}:{self._http.server_port}"
         self.mirror = f"http://ada:s3cret-p%40ss@127.0.0.1:{self._http.server_port}/mirror"
         threading.Thread(target=self._http.serve_forever, daemon=True).start()
 
@@ -40,6 +41,9 @@ class Server:
         commit = hashlib.sha1(repr((repo, files)).encode()).hexdigest()
         self.commits[repo, commit], self.branches[repo, branch] = files, commit
         return commit
+
+    def head(self, repo):
+        return self.commits[repo, self.branches[repo, "main"]]
 
     def downloads(self):
         return [path.rpartition("/")[2] for path, _ in self.requests if "/resolve/" in path]
@@ -90,12 +94,58 @@ class _Handler(BaseHTTPRequestHandler):
                 self._mirror(path)
             elif found := re.fullmatch(r"/api/v1/(\w+/[^/]+/[^/]+)/repo(/files|/tree)?", path):
                 self._modelscope(found[1], bool(found[2]), query)
+            elif found := re.fullmatch(r"/api/(\w+/[^/]+/[^/]+)/(tree)/([^/]+)/(runs)", path):
+                self._hub(*found.groups())
             elif found := re.fullmatch(r"/api/(\w+/[^/]+/[^/]+)(?:/(revision|tree)/(.+))?", path):
                 self._hub(found[1], found[2] or "revision", found[3] or "main")
             elif found := re.fullmatch(r"/(datasets/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
                 self._hub((found[1] or "models/") + found[2], "resolve", found[3], found[4])
             else:
                 self._send(404)
+
+    def do_PUT(self):
+        self.server.owner.stored[self.path[1:]] = content = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.owner.uploads.append(len(content))
+        self._send(200)
+
+    def do_POST(self):
+        owner, path = self.server.owner, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        repo = "/".join(path.removeprefix("/api/").split("/")[:3])
+        if "/paths-info/" in path:
+            files = owner.head(repo)
+            return self._json([_hub_entry(p, files[p]) for p in parse_qs(body.decode())["paths"] if p in files])
+        if path == "/api/validate-yaml":
+            return self._json({})
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self._send(403)
+        if "/commit/" in path:
+            return self._commit(repo, [json.loads(line) for line in body.splitlines()])
+        asked = json.loads(body)
+        if path == "/api/repos/create":
+            repo = f"{asked['type']}s/{asked['organization']}/{asked['name']}"
+            owner.push(repo, {".gitattributes": ""})
+            owner.private |= {repo} if asked.get("visibility") == "private" or asked.get("private") else set()
+            return self._json({"url": f"{owner.url}/{repo}"})
+        if "/preupload/" in path:
+            known = {name: _hub_entry(name, content) for name, content in owner.head(repo).items()}
+            oids = {name: entry.get("lfs", entry)["oid"] for name, entry in known.items()}
+            modes = {file["path"]: "lfs" if file["size"] >= _LARGE else "regular" for file in asked["files"]}
+            listed = [{"path": p, "uploadMode": m, "shouldIgnore": False, "oid": oids.get(p)} for p, m in modes.items()]
+            return self._json({"files": listed})
+        for wanted in (wanted for wanted in asked["objects"] if wanted["oid"] not in owner.stored):
+            wanted["actions"] = {"upload": {"href": f"{owner.url}/{wanted['oid']}"}}
+        return self._json({"transfer": "basic", "objects": asked["objects"]})
+
+    def _commit(self, repo, lines):
+        owner = self.server.owner
+        if owner.commits_left <= 0:
+            return self._send(400)
+        owner.commits_left -= 1
+        added = [line["value"] for line in lines if line["key"] != "header"]
+        files = {f["path"]: owner.stored[f["oid"]] if "oid" in f else base64.b64decode(f["content"]) for f in added}
+        commit = owner.push(repo, owner.head(repo) | files)
+        return self._json({"commitOid": commit, "commitUrl": f"{owner.url}/{repo}/commit/{commit}"})
 
     def _mirror(self, path):
         if self.headers["Authorization"] != f"Basic {base64.b64encode(LOGIN.encode()).decode()}":
@@ -107,12 +157,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _hub(self, repo, action, revision, path=None):
         commit = self.owner.branches.get((repo, revision), revision)
-        if not any(name == repo for name, _ in self.owner.commits):
+        is_hidden = repo in self.owner.private and self.headers["Authorization"] != f"Bearer {TOKEN}"
+        if is_hidden or not any(name == repo for name, _ in self.owner.commits):
             return self._send(404, headers={"X-Error-Code": "RepoNotFound"})
         if (files := self.owner.commits.get((repo, commit))) is None:
             return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
         if action == "revision":
-            return self._json({"id": repo.partition("/")[2], "sha": commit})
+            return self._json({"id": repo.partition("/")[2], "sha": commit, "private": repo in self.owner.private})
+        if action == "tree" and path:
+            folders = {"/".join(name.split("/")[:2]) for name in files if name.startswith(f"{path}/")}
+            listed = [{"type": "directory", "path": folder, "oid": "0"} for folder in folders]
+            return self._json(listed) if listed else self._send(404, headers={"X-Error-Code": "EntryNotFound"})
         if action == "tree":
             return self._json([_hub_entry(name, content) for name, content in files.items()])
         if repo in self.owner.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":

@@ -1,0 +1,133 @@
+"""`results`, with the real huggingface_hub client and a Hub on loopback."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support.server import TOKEN
+from support.site import Site, until
+
+REPO = "datasets/ada/results"
+WEIGHTS = "head -c 300000 /dev/urandom >model.pt; ln -s model.pt last.pt; echo step:1 loss:0.5"
+
+
+def use_hub(site, server):
+    site.env |= {"HF_ENDPOINT": server.url, "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN, "HF_REPO": "ada/results"}
+    return site
+
+
+@pytest.fixture
+def here(local, server):
+    return use_hub(local, server)
+
+
+@pytest.fixture
+def elsewhere(tmp_path_factory, server):
+    """Another machine, with no runs."""
+    return use_hub(Site(tmp_path_factory.mktemp("elsewhere")), server)
+
+
+def on_the_hub(server):
+    return {path.split("/", 2)[2]: data for path, data in server.head(REPO).items() if path.startswith("runs/")}
+
+
+def test_push_then_pull_on_another_machine(here, elsewhere, server):
+    here.write({"exp.yaml": f"name: dit\nrun: {WEIGHTS}\nmetric: loss", "code.py": ""})
+    here.finish()
+    run = here.finish()
+    assert here.json("results", "push")["id"] == "dit-2"
+    assert server.private == {REPO}
+    files = on_the_hub(server)
+    own = {
+        f"hpckit-{name}"
+        for name in ("job.log", "job.sh", "run.json", "experiment.yaml", "metrics.json", "results.json")
+    }
+    assert {name for name in files if "usage" not in name} == own | {"README.md", "work/model.pt"}
+    assert b"loss: 0.5" in files["README.md"]
+    assert json.loads(files["hpckit-metrics.json"]) == {"loss": [[1, 0.5]]}
+    assert [(row["id"], row["hub"]) for row in here.json("results", "list")] == [("dit-1", None), ("dit-2", "pushed")]
+    pulled = elsewhere.json("results", "pull", "dit")
+    assert (pulled["from"], pulled["folder"]) == ("hub", str(elsewhere.project / "results/dit-2"))
+    assert Path(pulled["folder"], "work/last.pt").read_bytes() == Path(run["workdir"], "model.pt").read_bytes()
+    assert elsewhere.json("results", "pull", "dit")["fetched"] == 0
+    assert here.json("results", "pull", "dit")["from"] == "local"
+    assert here.json("results", "pull", "dit", "--from", "hub")["kept"] == []
+    assert "If it is private" in elsewhere.refused("results", "pull", "dit", env={"HF_TOKEN": None})
+
+
+def test_no_secret_is_uploaded(here, server):
+    run = 'echo "key $KEY $HF_TOKEN $OTHER_API_KEY"; env >env.txt; echo $KEY >.env; touch id_rsa fine'
+    here.write({"exp.yaml": f"run: '{run}'\nsecrets: [KEY]", ".env": "KEY=declared-secret"})
+    here.env["OTHER_API_KEY"] = "undeclared-secret"
+    here.finish()
+    assert here.json("results", "push")["left_out"] == ["work/env.txt", "work/id_rsa"]
+    assert on_the_hub(server)["hpckit-job.log"] == b"key [secret] [secret] [secret]\n"
+    everything = b"".join(data for files in server.commits.values() for data in files.values())
+    assert b"declared-secret" not in everything
+    assert TOKEN.encode() not in everything
+    (here.project / ".env").unlink()
+    assert "KEY is not set" in here.refused("results", "push")
+
+
+def test_transfers_that_break_off_go_on(here, elsewhere, server):
+    run = here.finish("-n", "dit", "--", WEIGHTS)
+    server.commits_left = 2
+    here.hpckit("results", "push", code=2)
+    assert [row["hub"] for row in elsewhere.json("results", "list")] == ["incomplete"]
+    assert "is not complete" in elsewhere.hpckit("results", "pull", "dit", code=1).stderr
+    server.commits_left = 9
+    here.hpckit("results", "push")
+    assert server.uploads.count(300000) == 1
+
+    server.stall, folder = "model.pt", elsewhere.project / "results/dit-1"
+    pull = elsewhere.start("hpckit", "results", "pull", "dit")
+    until(lambda: server.stalled.is_set() and any(path.stat().st_size for path in folder.glob(".hpckit/incoming/.*")))
+    pull.kill()
+    pull.wait()
+    assert {path.name for path in folder.glob("[!.]*")} == {"PULL-INCOMPLETE"}
+    server.stall = None
+    elsewhere.hpckit("results", "pull", "dit")
+    assert any(path.endswith("model.pt") and asked for path, asked in server.requests)
+    assert (folder / "work/model.pt").read_bytes() == Path(run["workdir"], "model.pt").read_bytes()
+    assert not (folder / "PULL-INCOMPLETE").exists()
+
+
+def test_a_pull_stays_inside_its_folder(here, elsewhere, server):
+    here.write({"plots/a.txt": "a"})
+    assert here.json("results", "push", "plots", "--public")["files"] == 1
+    assert not server.private
+    files = dict(server.head(REPO))
+    name = next(path for path in files if path.endswith("hpckit-results.json"))
+    manifest = json.loads(files[name])
+    (good,) = manifest["files"]
+    manifest["files"] += [
+        good | {"path": path} for path in ("../out", str(elsewhere.root / "out"), ".git/config", "own/x")
+    ]
+    manifest["files"] += [good | {"path": "link", "link": "../.."}]
+    server.push(REPO, files | {name: json.dumps(manifest)})
+    elsewhere.sh("mkdir -p results/plots; ln -s ~ results/plots/own")
+    assert "would lead out" in elsewhere.hpckit("results", "pull", "plots").stderr
+    assert sorted(os.listdir(elsewhere.project / "results/plots")) == [".hpckit", "a.txt", "own"]
+    assert not [*elsewhere.root.rglob("out"), *elsewhere.home.glob("x")]
+
+
+def test_a_job_with_internet_pushes_by_itself(here, server):
+    here.write({"exp.yaml": f"run: {WEIGHTS}; exit 3\nresults: {{push: true}}"})
+    assert "needs a token" in here.refused("submit", env={"HF_TOKEN": None})
+    assert "cannot push" in here.refused("render")
+    run = here.submit()
+    here.logged(run, "hpckit: the results are at")
+    assert json.loads(on_the_hub(server)["hpckit-results.json"])["state"] == "FAILED"
+    assert (here.ended(run)["exit_code"], here.show(run)["push"]) == (3, "pushed")
+
+
+@pytest.mark.parametrize("command", [["wait"], ["results", "pull"]], ids=" ".join)
+def test_one_without_is_pushed_from_the_login_node(slurm, server, command):
+    use_hub(slurm, server).write({"exp.yaml": f"run: {WEIGHTS}\nresults: {{push: ada/results}}"})
+    run = slurm.submit()
+    until(lambda: "not pushed yet" in slurm.hpckit("ps").stdout)
+    assert "this node cannot reach the Hub" in Path(run["log"]).read_text()
+    assert "is at http" in slurm.hpckit(*command).stderr
+    assert "work/model.pt" in on_the_hub(server)
+    assert [(row["state"], row["push"]) for row in slurm.json("ps")] == [("COMPLETED", "pushed")]
