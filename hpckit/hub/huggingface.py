@@ -139,5 +139,5 @@ class HuggingFace:
                 raise
             raise Unreachable(
                 f"{site} cannot be reached for {name} ({type(error).__name__}). "
-                "Set HTTPS_PROXY, or HF_ENDPOINT to a mirror, or fetch it from a machine with internet."
+                "Set HTTPS_PROXY, or HF_ENDPOINT to a mirror, or do it from a machine with internet."
             ) from None

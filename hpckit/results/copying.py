@@ -14,7 +14,8 @@ from hpckit.results.bundle import Item
 
 def from_here(items: Sequence[Item], folder: Path, progress: Progress) -> None:
     for number, item in enumerate(items, 1):
-        progress.status(f"copying file {number:,} of {len(items):,}")
+        if item.size > 10 * 1024**2 or not number % 100:
+            progress.status(f"copying file {number:,} of {len(items):,}")
         (folder / item.path).parent.mkdir(parents=True, exist_ok=True)
         (folder / item.path).unlink(missing_ok=True)
         with suppress(FileNotFoundError):

@@ -34,7 +34,7 @@ _COUNTER = re.compile(
     r"(?i)(?<![\w/-])(epoch|step|iter|iteration|batch|episode|update)(?::? ?\[ *| +#?)(\d+(?:,\d{3})*)\b(?!\.\d)"
 )
 _TABLE_ROW = re.compile(rf"\| +(?P<name>[\w/]+) +\| (?P<value>{_NUMBER}) +\|")
-_BAR = re.compile(r"(?:\| *(\d+)/\d+|(?<![\d.])(\d+)it) \[[\d:]+[^,\]]*(?:, *[\d.?]+ ?\w*/\w+)?")
+_BAR = re.compile(r"(?:(?:(?<!\d)\d+%\|[^|]*)?\| *(\d+)/\d+|(?<![\d.])(\d+)it) \[[\d:]+[^,\]]*(?:, *[\d.?]+ ?\w*/\w+)?")
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00-\x08]")
 _RANK = re.compile(r"\[(?:rank|default) ?(\d+)\]:? ?| *(\d{1,4}): ")
 _WRAPPED = re.compile(rf"\b(?:tensor|array|Array|np\.\w+)\(\[?({_NUMBER})\]?(?:,[^()]*)?\)")
@@ -103,10 +103,11 @@ def _pairs(line: str, metric: Metric | None) -> Iterator[tuple[str, float]]:
         line = f"{line[:start]} {line[end + 1 :]}"
     elif row := _TABLE_ROW.fullmatch(line):
         yield row["name"], _float(row["value"])
-    line = _CALL.sub("", _BAR.sub(" ", line).partition("  # ")[0])
+    line, bars = _BAR.subn(" | ", line)
+    line = _CALL.sub("", line.partition("  # ")[0])
     counters = [(match[1].lower(), _float(match[2])) for match in _COUNTER.finditer(line)]
     pairs = list(_PAIR.finditer(line))
-    is_counted = counters or any(pair["name"].lower() in (*_STEPS, "epoch") for pair in pairs)
+    is_counted = counters or bars or any(pair["name"].lower() in (*_STEPS, "epoch") for pair in pairs)
     yield from counters
     if is_counted:
         pairs += [pair for pair in _BARE_PAIR.finditer(line) if _USUAL.fullmatch(pair["name"])]

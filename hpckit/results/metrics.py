@@ -20,8 +20,7 @@ from hpckit.spec.outcomes import Metric
 _NEW_ATTEMPT = re.compile(r"hpckit: (attempt [0-9]+ of|resumed, on)")
 # Far cheaper than reading a line, and true of every line that holds a metric.
 _MAY_HOLD_ONE = re.compile(
-    r"""[^\d:] ?[:=|][\s"'\x1b]*[-+.\dnNiIta\[A]|\d[:=] ?[-\d.nNiI]\d*[.\sa]"""
-    r"""|(?i:step|iter|epoch|update|episode|batch)"""
+    r"""[:=|](?<!\b\d\d:)[\s"'\x1b]*[-+.\dnNiIta\[A]|[eE]poch|[sS]tep|[iI]ter|pisode|pdate|atch"""
 )
 _WORTH_KEEPING = 256 * 1024  # bytes; less is read again faster than a file is written
 _END_OF_A_LOG = 64 * 1024

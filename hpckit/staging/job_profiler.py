@@ -55,30 +55,42 @@ class Calls:
 
 
 class Lines:
-    """Every function of the project, with no decorator: each is registered as its module starts to run."""
+    """Every line of the project, with no decorator. line_profiler watches only code that it has rewritten."""
 
     def __init__(self, stem: str) -> None:
+        from importlib.machinery import SourceFileLoader
+
         from line_profiler import LineProfiler
 
-        self.path, self.profile = unused(stem, ".lines.json"), LineProfiler()
+        self.path, self.profile, self.has_main = unused(stem, ".lines.json"), LineProfiler(), False
         tree = os.path.join(os.path.realpath(os.environ["HPCKIT_RUN_DIR"]), "work")
         self.project = os.path.join(tree if os.path.isdir(tree) else os.getcwd(), "")
-        sys.addaudithook(self._on_event)
+        get_code = SourceFileLoader.get_code
+        SourceFileLoader.get_code = lambda loader, name: self._watched(get_code(loader, name))  # type: ignore[assignment,method-assign]
+
+        def on_event(event: str, arguments: Any) -> None:
+            """The script itself passes through no loader, so its rewritten code is run here in its place."""
+            if event == "exec" and not self.has_main and getattr(arguments[0], "co_name", "") == "<module>":
+                main = vars(sys.modules["__main__"])
+                if not main["__spec__"] and main.get("__file__") == arguments[0].co_filename:
+                    self.has_main = True
+                    exec(self._watched(arguments[0]), main)
+                    raise SystemExit
+
+        on_event.__cantrace__ = True  # type: ignore[attr-defined]
+        sys.addaudithook(on_event)
         self.profile.enable_by_count()
 
-    def _on_event(self, event: str, arguments: Any) -> None:
-        if event == "exec" and isinstance(arguments[0], types.CodeType):
-            path = os.path.abspath(arguments[0].co_filename)
-            if path.startswith(self.project) and "-packages/" not in path and os.path.isfile(path):
-                self._register(arguments[0])
-
-    def _register(self, code: types.CodeType) -> None:
-        with suppress(Exception):
-            cells = tuple(types.CellType() for _ in code.co_freevars)
-            self.profile.add_function(types.FunctionType(code, {}, closure=cells))
-        for inner in code.co_consts:
-            if isinstance(inner, types.CodeType):
-                self._register(inner)
+    def _watched(self, code: Any) -> Any:
+        path = os.path.realpath(code.co_filename)
+        if not path.startswith(self.project) or "-packages/" in path:
+            return code
+        inner = tuple(self._watched(item) if isinstance(item, types.CodeType) else item for item in code.co_consts)
+        function = types.FunctionType(
+            code.replace(co_consts=inner), {}, closure=tuple(types.CellType() for _ in code.co_freevars)
+        )
+        self.profile.add_function(function)
+        return function.__code__
 
     def stop(self) -> None:
         self.profile.disable_by_count()
@@ -102,7 +114,10 @@ class Memory:
         path = unused(stem, ".memray")
         write(os.path.join(os.path.dirname(path), "python"), os.fsencode(sys.executable))  # which can read it
         self.tracker = memray.Tracker(path)
-        self.tracker.__enter__()
+        # memray cuts as many frames off its own thread's stacks as that thread has when it starts, here a dozen.
+        starter = threading.Thread(target=self.tracker.__enter__)
+        starter.start()
+        starter.join()
 
     def stop(self) -> None:
         self.tracker.__exit__(None, None, None)
@@ -145,7 +160,9 @@ class Keeper:
         os._exit = self._exit  # type: ignore[assignment]
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_term)
-        if hasattr(os, "register_at_fork") and not isinstance(profiler, Memory):
+        if isinstance(profiler, Memory):
+            return
+        if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._leave)
         threading.Thread(target=self._keep_saving, daemon=True).start()
 

@@ -105,7 +105,7 @@ def test_usage_is_the_jobs_own_on_every_node(slurm):
     assert (facts["usage"]["gpu_percent"], facts["usage"]["gpu_memory_peak_mb"]) == (12, 2048)
     said = slurm.hpckit("show", run["id"]).stdout
     assert all(advice in said for advice in ("`mem: 1G` is enough", "`time: 5m` is enough", "`gpus: 0.125` in a sweep"))
-    assert not facts["outputs"]
+    assert facts["outputs"] == [f"{run['dir']}/enough"]
 
 
 def test_cpu_time_and_memory_without_cgroups(local):

@@ -1,5 +1,6 @@
 """TensorBoard and snakeviz in a real browser, through the forwarded port; and results by way of the Hub."""
 
+import base64
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 from pathlib import Path
 
 import psutil
+from support.browser import browser
 from support.laptop import ADDRESS
 from support.server import TOKEN, Server
 from support.site import need, until
@@ -22,14 +24,6 @@ PROGRAM = """
         writer.add_scalar("written_score", step, step)
     writer.close()
 """
-CHROMIUM = ["chromium", "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-sandbox"]
-CHROMIUM += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-
-def page(lab, url):
-    return lab.call(
-        *CHROMIUM, f"--user-data-dir={lab.home}/browser", "--virtual-time-budget=20000", "--dump-dom", url
-    ).stdout
 
 
 def servers(lab):
@@ -38,7 +32,7 @@ def servers(lab):
 
 
 def test_pages_from_the_laptop(lab, colleague):
-    need(shutil.which("chromium"), "chromium")
+    need(shutil.which("chromedriver"), "Chromium and its driver")
     lab.write({"train.py": PROGRAM})
     run = lab.finish("--profile", "--", Path(shutil.which("hpckit")).with_name("python"), "train.py")
     assert lab.json("metrics")[run["id"]]["written_score"][-1] == [4, 4]
@@ -52,8 +46,10 @@ def test_pages_from_the_laptop(lab, colleague):
         if command == ["board"]:
             tags = ["curl", "-s", f"{url}data/plugin/scalars/tags"]
             until(lambda tags=tags: len(json.loads(lab.call(*tags).stdout or "{}")) == 2)
-        shown = page(lab, url)
-        assert all(text in shown for text in texts)
+        with browser(lab, url) as page:
+            until(lambda texts=texts: all(text in page("source") for text in texts), texts)
+            if folder := os.environ.get("TEST_SCREENSHOTS"):
+                Path(folder, f"{command[0]}.png").write_bytes(base64.b64decode(page("screenshot")))
         (process,) = servers(lab)
         (port,) = [c.laddr.port for c in process.net_connections() if c.status == "LISTEN"]
         assert not process.children()

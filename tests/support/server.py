@@ -203,7 +203,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         half = len(body) // 2
         self.wfile.write(body[:half])
-        if code < 300 and self.owner.stall and self.owner.stall in self.path:
+        if code < 300 and self.command == "GET" and self.owner.stall and self.owner.stall in self.path:
             self.owner.stalled.set()
             self.owner.go_on.wait()
         self.wfile.write(body[half:])

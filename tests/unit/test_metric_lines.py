@@ -1,5 +1,6 @@
 """What counts as a metric in a log. The lines are model-written, after the tools that are named."""
 
+import itertools
 import math
 
 import pytest
@@ -135,4 +136,4 @@ def test_memory_is_bounded_and_the_extremes_stay(read, monkeypatch):
     points = read("".join(f"step:{n} loss:{-5 if n == 1234 else n}\n" for n in range(5000)))["loss"]
     assert 100 <= len(points) <= 220
     assert {(0, 0), (1234, -5), (4999, 4999)} <= set(points)
-    assert sum(step < 2500 for step, _ in points) > 40
+    assert max(after[0] - before[0] for before, after in itertools.pairwise(points)) < 5000 / 25
