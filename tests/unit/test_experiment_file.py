@@ -113,7 +113,7 @@ def test_all_mistakes_come_at_once_with_their_lines():
         ("run: x\nparttion: a", 2, "Did you mean `partition`?"),
         ("run: x\nGPUS: 1", 2, "Did you mean `gpus`?"),
         ("run: x\nmem-per-cpu: 1G", 2, "under `sbatch:`"),
-        ("run: x\nresults: 3", 2, "not supported by this version"),
+        ("run: x\npip: 3", 2, "not supported by this version"),
         ("run: x\nconda: pixi.lock", 2, "cannot build an environment"),
         ("run: x\ngpu: 1\ngpus: 2", 3, "set twice"),
         ("name: a\nrun: [python, --lr, ${lr}]", 2, 'Quote it: "${lr}"'),
