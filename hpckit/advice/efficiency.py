@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from hpckit.advice.ended import explain_end
+from hpckit.advice.explanation import Subject, details_of
 from hpckit.results.usage import Usage
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -24,6 +26,9 @@ def describe_usage(usage: Usage) -> Iterator[str]:
 
 
 def advise(run: Run, status: Status, usage: Usage) -> Iterator[str]:
+    if status.state in ("OUT_OF_MEMORY", "TIMEOUT"):
+        explanation = explain_end(Subject(details_of(run, status), run))
+        yield f"{explanation.message} Try: {explanation.advice}"
     if usage.seconds < _FEWEST_SECONDS:
         return
     yield from _about_gpus(usage)

@@ -106,7 +106,12 @@ def _unfinished(subject: Subject, failure: Failure) -> Explanation:
         cause, what = "requeue_failed", "paused, but Slurm did not requeue it."
     error = f" Its last attempt ended with {failure.error}" if failure.error else ""
     excerpt = failure.lines[-_MOST_LINES:] if failure.error else []
-    return Explanation(cause, f"{subject.label} {what}{error}", subject.command("rerun") + " --resume", excerpt)
+    return Explanation(
+        cause,
+        f"{subject.label} {what}{error}",
+        subject.again() if subject.run and subject.run.sweep else subject.command("rerun") + " --resume",
+        excerpt,
+    )
 
 
 def _cancelled(subject: Subject) -> Explanation:

@@ -46,10 +46,14 @@ class Subject(NamedTuple):
         """The command that repeats the job, with that change."""
         if self.run and self.run.is_session:
             return "hpckit debug" + (f" {change.as_flag()}" if change and change.has_flag else "")
+        if self.run and self.run.sweep and (not change or change.has_flag):
+            return f"hpckit rerun {shlex.quote(self.run.sweep.label)} --failed" + (
+                f" {change.as_flag()}" if change else ""
+            )
         if self.run and change and not change.has_flag:
             return f"set {change.as_sbatch_option() if self.run.batch else change.as_key()}, then: {self.resubmit()}"
         if self.run:
-            resume = " --resume" if self.run.experiment.requeue or self.run.resumes else ""
+            resume = " --resume" if self.run.experiment.requeue or self.run.resumes or self.run.is_sweep else ""
             return self.command("rerun") + resume + (f" {change.as_flag()}" if change else "")
         option = self._sbatch_option(change) if change else None
         return shlex.join(filter(None, ["sbatch", option, self.job.command])) + ("" if self.job.command else " ...")
@@ -61,6 +65,7 @@ class Subject(NamedTuple):
         record, file, command = self.run.record, self.run.source.file, self.run.experiment.run
         words = [for_display(file)] if file else []
         words += [word for key, text in record.get("flags", {}).items() for word in (flag_for(key), text)]
+        words += [word for values in record.get("sweeps", []) for word in ("--sweep", values)]
         words += ["--cluster", caller.current.name] if caller.current and not caller.current.is_server else []
         words += [word for assignment in record.get("assignments", []) for word in ("-s", assignment)]
         rest = (

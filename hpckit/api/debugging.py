@@ -65,7 +65,9 @@ def start(file: Path | None, overrides: Overrides, idle: int, check: bool, runs:
         raise InputError(f"{file}: `debug` takes an experiment file, not a script. Use -p and --gpu instead.")
     experiment = draft.experiment
     cpus = experiment.cpus or (experiment.ranks_per_node if experiment.launcher else None)
-    experiment = replace(experiment, cpus=cpus, launcher=None, procs=None, requeue=None, warn=None, results=None)
+    experiment = replace(
+        experiment, cpus=cpus, launcher=None, procs=None, requeue=None, warn=None, results=None, sweep=None
+    )
     draft = _with_a_gpu_partition(draft._replace(experiment=experiment), progress)
     with tracking.storage_in_use():
         plan = Planner(config, Options(check=check), problems, progress).plan_session(draft, Session(idle=idle))
@@ -156,6 +158,8 @@ def shell_inside(
     store: Store, run: Run, node: str | None, command: list[str], has_terminal: bool, progress: Progress
 ) -> list[str]:
     """The argv of a shell in a running job, with the job's folder, environment and GPUs."""
+    if run.is_sweep:
+        raise InputError(f"A sweep has many jobs. Name a trial, such as {run.label}.0.")
     status = tracking.statuses(store, [run], progress)[run.id]
     if status.state != "RUNNING" or not run.workdir.is_dir():
         state = "only starting" if status.state == "RUNNING" else status.state
@@ -191,4 +195,4 @@ def _local_variables(run: Run) -> dict[str, str]:
         return {}
     from hpckit.schedulers.local.processes import variables_of_job
 
-    return variables_of_job(run.record["uuid"])
+    return variables_of_job((run.sweep or run).record["uuid"])

@@ -50,11 +50,12 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
         "rerun_of": run.record["rerun_of"],
         "metric": _described_metric(run, status),
         "push": push_state(run, status),
+        "trial_states": status.trials,
     }
 
 
 def metric_value(run: Run, status: Status) -> float | None:
-    if status.finished or not status.started or "metric" not in run.record["experiment"]:
+    if status.finished or run.is_sweep or not status.started or "metric" not in run.record["experiment"]:
         return None if status.metric is None else float(status.metric)
     from hpckit.results.metrics import latest
 
@@ -79,12 +80,15 @@ def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
     """With what is too costly to find for every run in a list."""
     code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
     found = [str(path) for path in islice(outputs(run, code), MOST_OUTPUTS)]
+    if run.is_sweep:
+        from hpckit.api.sweeping import describe_trials
     return (
         describe(run, status)
         | {"code": str(code) if code else None, "outputs": found}
         | describe_provisions(store.root, run.record.get("provisions"))
         | _efficiency(run, status)
         | {"wandb_sync": _wandb_sync(run)}
+        | (describe_trials(run, status) if run.is_sweep else {})
     )
 
 

@@ -1,11 +1,13 @@
 """What is to be submitted, before any check: an experiment, or an existing script."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpckit.api import Progress
 from hpckit.errors import InputError
+from hpckit.runs.record import Layout
 from hpckit.runs.run import Run
 from hpckit.script.directives import as_directives, options_for
 from hpckit.slurm.request import Options
@@ -32,6 +34,12 @@ class Draft(NamedTuple):
     def submit_dir(self) -> str | None:
         """Where sbatch is called. It matters only to an existing script, whose paths may be relative to it."""
         return self.existing.batch["submit_dir"] if self.existing else None
+
+    def as_job(self, layout: Layout | None) -> "Draft":
+        """A sweep's job holds several trials."""
+        if not layout:
+            return self
+        return self._replace(experiment=replace(Experiment.from_json(layout["job"]), origins=self.experiment.origins))
 
     def components(self) -> list[Options]:
         """The sbatch options that Slurm will see. Only a heterogeneous job has more than one set."""
@@ -78,7 +86,9 @@ def redraft(run: Run, overrides: Overrides, config: Config, problems: Problems, 
     site = site_settings(config.defaults, run.source.project, problems)
     earlier = run.record
     all_flags = Overrides(
-        {**earlier.get("flags", {}), **overrides.keys}, [*earlier.get("assignments", []), *overrides.assignments]
+        {**earlier.get("flags", {}), **overrides.keys},
+        [*earlier.get("assignments", []), *overrides.assignments],
+        [*earlier.get("sweeps", []), *overrides.sweeps] if run.is_sweep else overrides.sweeps,
     )
     if run.batch:
         from hpckit.api.existing import load_script
@@ -114,5 +124,7 @@ def _load(
 
 
 def _refuse_assignments(overrides: Overrides) -> None:
+    if overrides.sweeps or overrides.parallel:
+        raise InputError("--sweep: an sbatch script has no vars. Use its own --array, or an experiment file.")
     if overrides.assignments:
         raise InputError("-s: an sbatch script has no vars. Export the variable, or pass it after `--`.")

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from hpckit.advice.ended import explain_end
 from hpckit.advice.explanation import Explanation, Subject, details_of
+from hpckit.advice.sweeps import explain_as_a_part
 from hpckit.advice.waiting import explain_waiting
 from hpckit.api import Progress, tracking
 from hpckit.errors import HpckitError, InputError
@@ -39,10 +40,15 @@ def explain(typed: str | None, progress: Progress) -> tuple[Subject, Explanation
 
 
 def explain_run(run: Run, status: Status, ask_slurm: bool = True) -> Explanation:
+    """Slurm knows only the job that a trial shared."""
+    return explain_as_a_part(run, status, lambda: _explain_job(run, status, ask_slurm and not run.sweep))
+
+
+def _explain_job(run: Run, status: Status, ask_slurm: bool) -> Explanation:
     job = details_of(run, status)
     ask_slurm = ask_slurm and run.record["scheduler"] == "slurm" and bool(run.job_id)
     with suppress(SlurmError):
-        if ask_slurm and (known := _job_of(run, job.id, status)):
+        if ask_slurm and (not run.is_sweep or status.state == "PENDING") and (known := _job_of(run, job.id, status)):
             # The run knows best how it ended, and Slurm what it was given.
             ours = {key: getattr(job, key) for key in ("state", "exit_code", "cancelled_by", "elapsed")}
             ours["reason"] = job.reason if status.finished else None

@@ -12,18 +12,17 @@ from hpckit.advice.check import Checker, lasting_refusal
 from hpckit.advice.shell_text import check_text
 from hpckit.api import Progress, checking
 from hpckit.api.describing import describe_code, staged
-from hpckit.api.drafts import Draft, load_drafts, redraft
+from hpckit.api.drafts import Draft, load_drafts
 from hpckit.api.tracking import statuses
-from hpckit.errors import InputError
 from hpckit.runs.lookup import find_run
-from hpckit.runs.record import Code, Provisions, Session
+from hpckit.runs.record import Code, Layout, Provisions, Session
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.schedulers import choose
 from hpckit.schedulers.base import Launch, Scheduler
 from hpckit.script.directives import omitted
 from hpckit.script.prepared import needs_staging
-from hpckit.spec.config import Config, load_config, valid_config
+from hpckit.spec.config import Config, load_config
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import BadValue, Problems
@@ -60,6 +59,13 @@ class Plan(NamedTuple):
     resumed: Run | None = None  # the ended run whose folder the job continues in
     session: Session | None = None
     profiler: str | None = None
+    layout: Layout | None = None
+    attachments: Mapping[str, bytes] = {}  # files for the run's folder
+
+    @property
+    def job(self) -> Draft:
+        """What the scheduler is asked for."""
+        return self.draft.as_job(self.layout)
 
 
 def plan_submit(
@@ -69,21 +75,6 @@ def plan_submit(
     config = load_config(problems)
     drafts = load_drafts(files, command, overrides, config, problems, progress)
     return Planner(config, options, problems, progress).plan(drafts)
-
-
-def plan_rerun(typed: str | None, overrides: Overrides, options: Options, resume: bool, progress: Progress) -> Plan:
-    config, problems = valid_config(), Problems()
-    store = Store(config.storage)
-    run = find_run(store, typed)
-    if run.is_session:
-        raise InputError(f"{run.id} is a debug session, which has no frozen code. Start another with `hpckit debug`.")
-    if resume and not (status := statuses(store, [run], progress)[run.id]).finished:
-        raise InputError(f"{run.id} is still {status.state}, and only an ended run can resume. Wait, or cancel it.")
-    if resume and "name" in overrides.keys:
-        problems.add("--name", "a resumed run keeps its id. Leave out --name, or --resume.")
-    draft = redraft(run, overrides, config, problems, progress)
-    plan = Planner(config, options, problems, progress).plan_again(draft, run)
-    return plan._replace(resumed=run if resume else None)
 
 
 class Planner:
@@ -118,8 +109,8 @@ class Planner:
             plans[index] = plans[index]._replace(code=self._freeze(plans[index], listing, secrets))
         return plans
 
-    def plan_again(self, draft: Draft, run: Run) -> Plan:
-        plan = self._check(draft, is_frozen=True)
+    def plan_again(self, draft: Draft, run: Run, trials: Sequence[int] | None) -> Plan:
+        plan = self._check(draft, is_frozen=True, trials=trials)
         self._finish_checks([plan])
         if code := run.record["code"]:
             staging.verify(run, code, self.store, self.progress.warn)
@@ -174,7 +165,7 @@ class Planner:
     def _checker(self) -> Checker:
         return Checker(self.progress.warn, fresh=self.options.thorough)
 
-    def _check(self, draft: Draft, is_frozen: bool) -> Plan:
+    def _check(self, draft: Draft, is_frozen: bool, trials: Sequence[int] | None = None) -> Plan:
         experiment, problems, secrets = draft.experiment, self.problems, {}
         if not draft.existing:
             check_text(experiment, problems, self.progress.warn)
@@ -204,12 +195,18 @@ class Planner:
         launch = Launch(secrets, self.options.hold, self.after, draft.site, draft.command_line(), draft.submit_dir)
         if self.options.check:
             checking.check_files(draft, is_frozen, problems)
+        plan = Plan(self.store, draft, scheduler, launch, profiler=self.options.profiler)
+        if experiment.sweep:
+            from hpckit.api.sweeping import plan_layout
+
+            cluster = None if name == LOCAL else self._checker.cluster
+            plan = plan._replace(layout=plan_layout(draft, trials, name == LOCAL, cluster, problems, self.progress))
         if self.options.check and name != LOCAL:
-            try_out = functools.cache(lambda: scheduler.rehearse(draft.stub(), launch))
-            checking.check_on_cluster(draft, self._checker, try_out, problems)
+            try_out = functools.cache(lambda: scheduler.rehearse(plan.job.stub(), launch))
+            checking.check_on_cluster(plan.job, self._checker, try_out, problems)
             if not self._nodes_are_here():
                 checking.check_visible(draft, self.store.root, problems, self.progress.warn)
-        return Plan(self.store, draft, scheduler, launch, profiler=self.options.profiler)
+        return plan
 
     def _nodes_are_here(self) -> bool:
         return bool(self._checker.cluster and self._checker.cluster.is_this_machine)
@@ -219,7 +216,7 @@ class Planner:
         # With one job, the submit is its own test. With more, none may be queued if Slurm would refuse another.
         if self.options.thorough or (len(plans) > 1 and self.options.check and not self.options.dry_run):
             for plan in plans:
-                trial = plan.scheduler.rehearse(plan.draft.stub(), plan.launch)
+                trial = plan.scheduler.rehearse(plan.job.stub(), plan.launch)
                 if refusal := trial.refusal and lasting_refusal(trial, self._checker.cluster):
                     self.problems.add(plan.draft.experiment.where("file"), f"Slurm refuses the job:\n{refusal}")
         self.problems.raise_if_any()
@@ -252,6 +249,13 @@ class Planner:
             with self.problems.at("--after"):
                 if status.finished and status.state != "COMPLETED":
                     raise BadValue(f"{run.id} ended as {status.state}, so this job would never start. Rerun it first.")
+                layout = run.record.get("layout")
+                if not status.finished and (
+                    run.sweep or (layout and layout["is_shared"] and run.record["scheduler"] != LOCAL)
+                ):
+                    raise BadValue(
+                        f"{run.id} has no job of its own that Slurm could wait for. Use `hpckit wait` first."
+                    )
                 if not status.finished and not run.job_id:
                     raise BadValue(f"{run.id} has no job yet. Try again once `hpckit ps` shows one.")
         return [run for run in runs if not known[run.id].finished]

@@ -47,6 +47,7 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
         models=(),
         datasets=(),
         results=None,
+        sweep=None,
     )
     experiment = replace(experiment, nodes=None, time=experiment.time if "time" in overrides.keys else _SECONDS)
     source = draft.source

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 import sys
 import tempfile
 import uuid
@@ -20,14 +21,18 @@ from hpckit.results.bundle import Item, bundle, items_under
 from hpckit.results.landing import INCOMPLETE_NAME
 from hpckit.results.screening import Screen
 from hpckit.runs.events import note
-from hpckit.runs.run import LOG_NAME, Run, this_host
+from hpckit.runs.run import Run, this_host
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
+from hpckit.slurm import jobs
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.outcomes import Results
 from hpckit.spec.project import RECORD_NAME, Source, locate
-from hpckit.spec.secrets import NO_TOKEN, hub_token, likely_secrets, optional_secrets
+from hpckit.spec.secrets import NO_TOKEN, hub_token, likely_secrets, optional_secrets, secret_names
 from hpckit.spec.values import name_from
 from hpckit.staging.gaps import some
+
+_TIME_TO_TIDY_UP = 20  # seconds
 
 
 class Pushed(NamedTuple):
@@ -44,18 +49,18 @@ def push_run(store: Store, run: Run, status: Status, target: Results, progress: 
         raise InputError(
             f"{run.label} is still {status.state}, and its files may change. First: hpckit wait {run.label}"
         )
-    declared = optional_secrets(run.experiment.secrets, run.source)
-    if missing := [name for name in run.experiment.secrets if name not in declared]:
-        raise InputError(f"{missing[0]} is not set, so its value cannot be kept out of the upload. Export it.")
     facts = {"id": run.id, "uuid": run.record["uuid"], "created": run.record["created"], "state": status.state}
     with locks.exclusive(
         store.root / "cache" / "locks" / f"push-{run.record['uuid']}",
         lambda: progress.status("waiting for another push"),
     ):
         items = bundle(store, run)
-        pushed = _push(facts, items, _card(run, status), run.source, declared, target, store.root / "cache", progress)
+        pushed = _push(
+            facts, items, _card(run, status), run.source, run.experiment, target, store.root / "cache", progress
+        )
     with suppress(OSError):
-        note(run.events_file, "pushed", target.push)
+        if target.push == (run.experiment.results or target).push:
+            note(run.events_file, "pushed", target.push)
     return pushed._replace(id=run.label)
 
 
@@ -66,12 +71,14 @@ def push_folder(folder: Path, target: Results, progress: Progress) -> Pushed:
         raise InputError(f"{folder} was not pulled to the end. Run that `hpckit results pull` again first.")
     facts: dict[str, Any] = {"id": name_from(folder.name), "created": folder.stat().st_mtime, "state": None}
     facts["uuid"] = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{this_host()}{folder}"))
+    experiment = Experiment("", "")
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads((folder / RECORD_NAME).read_bytes())
-        facts |= {"uuid": record["uuid"], "created": record["created"], "state": record["outcome"]["state"]}
+        facts |= {"uuid": record["uuid"], "created": record["created"], "state": (record["outcome"] or {}).get("state")}
+        experiment = Experiment.from_json(record["experiment"])
     if not (items := items_under(folder, sorted(path for path in folder.iterdir() if path.name != ".gitignore"))):
         raise InputError(f"{folder} has no files to push.")
-    return _push(facts, items, f"# {facts['id']}\n", locate(folder), {}, target, None, progress)
+    return _push(facts, items, f"# {facts['id']}\n", locate(Path.cwd()), experiment, target, None, progress)
 
 
 def push_what_is_due(store: Store, runs: Sequence[Run], known: Mapping[str, Status], progress: Progress) -> None:
@@ -80,7 +87,7 @@ def push_what_is_due(store: Store, runs: Sequence[Run], known: Mapping[str, Stat
         if (target := run.experiment.results) and push_state(run, known[run.id]) == "due":
             try:
                 progress.step("push", f"{run.label} is at {push_run(store, run, known[run.id], target, progress).url}")
-            except (HpckitError, OSError) as error:
+            except Exception as error:  # the Hub's client has many kinds
                 cause = explain_os_error(error) if isinstance(error, OSError) else error
                 progress.warn(
                     f"{run.label} is not pushed yet: {cause}\nThen: hpckit results push {shlex.quote(run.label)}"
@@ -92,25 +99,33 @@ def _push(
     items: Sequence[Item],
     card: str,
     source: Source,
-    declared: Mapping[str, str],
+    experiment: Experiment,
     target: Results,
     scratch: Path | None,
     progress: Progress,
 ) -> Pushed:
+    declared = optional_secrets(names := secret_names(experiment), source)
+    if missing := [name for name in names if name not in declared]:
+        raise InputError(f"{missing[0]} is not set, so its value cannot be kept out of the upload. Export it.")
     if not (token := hub_token(source)):
         raise InputError(NO_TOKEN)
     from hpckit.results.repository import Repository
 
     repository = Repository(target.push, token)
-    if not repository.open_for_upload(target.private) and target.private:
-        progress.warn(f"{target.push} exists already, and is public. So anybody can read these results.")
-    screen, clean, left_out = Screen(likely_secrets(source, {**declared, "HF_TOKEN": token})), [], []
+    if (is_private := repository.open_for_upload(target.private)) != target.private:
+        progress.warn(
+            f"{target.push} exists already, and stays {'private' if is_private else 'public, for anybody to read'}."
+        )
+    if refused := [item.path for item in items if not repository.takes(item.path)]:
+        progress.warn(f"Left out, as the Hub takes no such path: {some(refused)}.")
+        items = [item for item in items if repository.takes(item.path)]
+    screen, clean, left_out = Screen(likely_secrets(source, {**declared, "HF_TOKEN": token}, experiment)), [], []
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for number, item in enumerate(items):
             progress.status(f"looking for secrets in file {number + 1:,} of {len(items):,}")
             path = Path(item.source)
             digest = item.link or screen.digest(item.path, path)
-            if not digest and (item.path == LOG_NAME or item.path.startswith(("logs/", "hpckit-"))):
+            if not digest and (item.path.startswith("logs/") or os.path.basename(item.path).startswith("hpckit-")):
                 screen.mask(path, path := Path(folder, str(number)))
                 digest = screen.digest(item.path, path)
             if digest:
@@ -159,7 +174,10 @@ def main(folder: str) -> None:
     os.environ.pop("HF_HUB_OFFLINE", None)
     assert run.experiment.results
     try:
-        pushed = push_run(Store(run.dir.parent.parent), run, run.events().status(), run.experiment.results, log)
+        # A job that ran into its limit would count as failed for those that wait for it.
+        if run.record["scheduler"] == "slurm" and (left := jobs.seconds_left(os.environ["SLURM_JOB_ID"])):
+            signal.alarm(max(1, left - _TIME_TO_TIDY_UP))
+        pushed = push_run(Store(run.storage), run, run.events().status(), run.experiment.results, log)
         log.warn(f"the results are at {pushed.url}")
     except (HpckitError, OSError) as error:
         cause = "this node cannot reach the Hub" if isinstance(error, Unreachable) else str(error).rstrip(".")

@@ -11,6 +11,7 @@ from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
 from hpckit.script.render import render_standalone
 from hpckit.spec.config import site_settings
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
@@ -31,10 +32,22 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
                 experiment.where("results"),
                 "a committed script runs without hpckit, so it cannot push. Use `hpckit submit`.",
             )
+        if experiment.sweep:
+            _check_sweep(experiment, problems, progress)
         site = site_settings((), source.project, problems)
         find_secrets(experiment, source, problems, required=False)
     problems.raise_if_any()
     return render_standalone(experiment, source, site)
+
+
+def _check_sweep(experiment: Experiment, problems: Problems, progress: Progress) -> None:
+    assert experiment.sweep
+    if experiment.sweep.is_search or (experiment.gpus and experiment.gpus.share):
+        problems.add(
+            experiment.where("sweep"), "only a plain grid on whole GPUs runs without hpckit. Use `hpckit submit`."
+        )
+    elif experiment.sweep.size > 1001:
+        progress.warn("Many sites take arrays of at most 1,001 tasks. The script says how to submit it in parts.")
 
 
 def write_script(script: str, out: Path) -> None:

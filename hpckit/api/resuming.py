@@ -9,7 +9,7 @@ from pathlib import Path
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
 from hpckit.runs.record import Earlier, Record
-from hpckit.runs.run import DONE_NAME, STOP_NAME, Run
+from hpckit.runs.run import DONE_NAME, STOP_NAME, TRIAL_SCRIPT_NAME, Run
 from hpckit.schedulers.base import Unconfirmed
 from hpckit.staging.thaw import make_writable
 
@@ -26,7 +26,7 @@ def reopened(ended: Run, record: Record, code: Path | None) -> Iterator[Run]:
     run.record.update({"uuid": ended.record["uuid"], "rerun_of": ended.record["rerun_of"], "earlier": earlier})
     kept_script = ended.dir / f"hpckit-job-{earlier['resumes']}.sh"
     _claim(ended, kept_script)
-    changed = (ended.script, ended.events_file, ended.dir / DONE_NAME)
+    changed = (ended.script, ended.events_file, ended.dir / DONE_NAME, ended.dir / TRIAL_SCRIPT_NAME)
     before = {path: os.fsdecode(path.read_bytes()) for path in changed if path.exists()}
     try:
         write_atomically(kept_script, before.get(ended.script, ""))

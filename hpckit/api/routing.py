@@ -1,5 +1,6 @@
 """Which machine a command is for. None stands for this one."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -83,6 +84,7 @@ def places_of(config: Config, typed: str | None) -> dict[str, tuple[float, bool]
     with suppress(InputError):
         run = find_run(Store(config.storage), typed)
         found[LOCAL] = (run.record["created"], run.id == typed)
+    typed = typed and re.sub(r"(?<=[0-9])\.[0-9]+$", "", typed)  # a trial is where its sweep is
     for name in config.hosts:
         seen = Memory(config.storage, name).read()
         if typed is None:

@@ -17,10 +17,19 @@ from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.runs.batch import make_log_folders
 from hpckit.runs.record import FORMAT, Record
-from hpckit.runs.run import EVENTS_NAME, LOG_NAME, OWN_SCRIPT_NAME, Run, secrets_file, this_host
+from hpckit.runs.run import (
+    EVENTS_NAME,
+    LOG_NAME,
+    OWN_SCRIPT_NAME,
+    SCRIPT_NAME,
+    TRIAL_SCRIPT_NAME,
+    Run,
+    secrets_file,
+    this_host,
+)
 from hpckit.schedulers.base import Unconfirmed
 from hpckit.script import quoting
-from hpckit.script.render import RunPaths, render_session, render_submitted, render_wrapper
+from hpckit.script.render import RunPaths, render_session, render_submitted, render_trial, render_worker, render_wrapper
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.project import TREE_NAME, find_project
 from hpckit.staging.runtime import program_archive, runtime_folder
@@ -30,7 +39,7 @@ def preview(plan: Plan) -> tuple[str, str]:
     """The id and the script that a submit would have now."""
     name = plan.draft.experiment.name
     folder = plan.resumed.dir if plan.resumed else plan.store.runs / f"{name}-{plan.store.last_number(name) + 1}"
-    return caller.qualified(folder.name), _script(plan, folder, create=False)
+    return caller.qualified(folder.name), "\n".join(_scripts(plan, folder, create=False).values())
 
 
 def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None], is_newest: bool = True) -> None:
@@ -49,7 +58,9 @@ def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None], is_newest
 def _submit(plan: Plan, interrupted: threading.Event) -> Run:
     with _opened(plan) as run:
         plan.store.mark_recent(run.id)
-        write_atomically(run.script, _script(plan, run.dir, create=True))
+        files: dict[str, str | bytes] = {**_scripts(plan, run.dir, create=True), **plan.attachments}
+        for name, content in files.items():
+            write_atomically(run.dir / name, content)
         if existing := plan.draft.existing:
             write_atomically(run.own_script, existing.text, mode=0o777)
             if plan.scheduler.name == "slurm":
@@ -117,6 +128,8 @@ def _record(plan: Plan) -> Record:
         after=[run.id for run in plan.launch.after],
         provisions=plan.provisions,
         earlier=None,
+        layout=plan.layout,
+        sweeps=list(plan.draft.overrides.sweeps),
         profiler=plan.profiler,
         session=plan.session,
         request=caller.current.request if caller.current else None,
@@ -124,12 +137,14 @@ def _record(plan: Plan) -> Record:
     )
 
 
-def _script(plan: Plan, folder: Path, create: bool) -> str:
+def _scripts(plan: Plan, folder: Path, create: bool) -> dict[str, str]:
+    """By their names in the run's folder."""
     experiment, source, site, _, existing = plan.draft
     if existing:
         command = [*existing.interpreter, str(folder / OWN_SCRIPT_NAME), *existing.batch["arguments"]]
         runtime = runtime_folder(plan.store.root, create)
-        return render_wrapper(folder, EVENTS_NAME, existing.batch, existing.header, command, runtime, plan.profiler)
+        wrapper = render_wrapper(folder, EVENTS_NAME, existing.batch, existing.header, command, runtime, plan.profiler)
+        return {SCRIPT_NAME: wrapper}
     paths = RunPaths(
         id=folder.name,
         dir=folder,
@@ -143,12 +158,15 @@ def _script(plan: Plan, folder: Path, create: bool) -> str:
         conda=find_conda() if experiment.conda else None,
         is_resumed=bool(plan.resumed),
         profiler=plan.profiler,
-        program=program_archive(plan.store.root, create) if experiment.results else None,
+        program=program_archive(plan.store.root, create) if experiment.results or plan.layout else None,
         staged=staged(plan.store.root, plan.provisions) if plan.provisions else None,
     )
     if plan.session:
-        return render_session(experiment, source, site, paths, plan.session["idle"])
-    return render_submitted(experiment, source, site, paths)
+        return {SCRIPT_NAME: render_session(experiment, source, site, paths, plan.session["idle"])}
+    if plan.layout:
+        trial = render_trial(experiment, source, site, paths, plan.layout["slots"])
+        return {SCRIPT_NAME: render_worker(plan.job.experiment, site, paths), TRIAL_SCRIPT_NAME: trial}
+    return {SCRIPT_NAME: render_submitted(experiment, source, site, paths)}
 
 
 def _secrets_need_a_file(plan: Plan) -> bool:

@@ -14,6 +14,7 @@ from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
+from hpckit.runs.trials import Trial, Trials
 from hpckit.schedulers.base import Scheduler
 from hpckit.schedulers.choose import open_scheduler
 from hpckit.spec.config import load_config, valid_config
@@ -53,7 +54,36 @@ def open_log(run: Run, last_lines: int | None, rank: int | None) -> LogReader:
 
 
 def statuses(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
-    return _refresh(_by_scheduler(store, runs, progress), runs)
+    tops = _whole(runs)
+    known = _refresh(_by_scheduler(store, tops, progress), tops)
+    for trials in {run.trials for run in runs if isinstance(run, Trial)}:
+        trials.status = known[trials.sweep.id]
+        trials.journal.read()
+    for trial in (run for run in runs if isinstance(run, Trial)):
+        trial.reload()
+        known[trial.id] = trial.status
+    return known
+
+
+def with_trials(store: Store, runs: Sequence[Run], most: int | None, progress: Progress) -> list[Run]:
+    """In place of each sweep, its best trials that have started."""
+    known, found = statuses(store, runs, progress), list[Run]()
+    for run in runs:
+        if not run.is_sweep:
+            found.append(run)
+            continue
+        trials = Trials(run, known[run.id])
+        found += (Trial(trials, number) for number in trials.ranked()[:most])
+        if most and (started := len(trials.ranked())) > most:
+            progress.warn(f"These are {most} of the {started:,} trials of {run.label}, the best first.")
+    return found
+
+
+def _whole(runs: Sequence[Run]) -> list[Run]:
+    """With sweeps in place of their trials."""
+    return list(
+        {(run.sweep or run).id: run.sweep or run for run in sorted(runs, key=lambda run: not run.sweep)}.values()
+    )
 
 
 def list_runs(store: Store, everything: bool, progress: Progress) -> list[tuple[Run, Status]]:
@@ -113,9 +143,12 @@ def _size(path: Path) -> int:
 
 def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
     """Gives the jobs a little time to end, so that the result is usually their last state."""
-    groups = _by_scheduler(store, runs, progress)
-    _refresh(groups, runs)
+    tops = [run for run in runs if not run.sweep]
+    groups = _by_scheduler(store, tops, progress)
+    _refresh(groups, tops)
     failures = []
+    for trial in (run for run in runs if isinstance(run, Trial)):
+        trial.cancel()
     for scheduler, group in groups:
         try:
             scheduler.cancel([run for run in group if not run.outcome])
@@ -134,6 +167,8 @@ def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
 
 
 def release(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
+    if trials := [run for run in runs if run.sweep]:
+        raise InputError(f"{trials[0].label} is a trial, and only its whole sweep can be released.")
     groups = _by_scheduler(store, runs, progress)
     known = _refresh(groups, runs)
     if late := [f"{run.id} is {known[run.id].state}, not held." for run in runs if known[run.id].state != "PENDING"]:
@@ -160,13 +195,15 @@ def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run])
                 run.reload()
         known |= scheduler.statuses(group)
         for run in group:
+            if run.is_sweep and run.job_id:
+                known[run.id] = Trials(run).sum_up(known[run.id])
             if known[run.id].finished:
-                run.settle(_with_metric(run, _with_cause(run, known[run.id])))
+                run.settle(_with_metric(run, with_cause(run, known[run.id])))
     return {run.id: run.outcome or known[run.id] for run in runs}
 
 
 def _with_metric(run: Run, status: Status) -> Status:
-    if "metric" not in run.record["experiment"]:
+    if "metric" not in run.record["experiment"] or run.is_sweep:
         return status
     from hpckit.results.metrics import latest
 
@@ -174,13 +211,14 @@ def _with_metric(run: Run, status: Status) -> Status:
     return status._replace(metric=None if value is None else repr(value))
 
 
-def _with_cause(run: Run, status: Status) -> Status:
-    if status.state == "COMPLETED":
+def with_cause(run: Run, status: Status) -> Status:
+    if status.state == "COMPLETED" or not status.finished:
         return status
     from hpckit.advice.ended import explain_end
     from hpckit.advice.explanation import Subject, details_of
+    from hpckit.advice.sweeps import explain_as_a_part
 
-    explanation = explain_end(Subject(details_of(run, status), run))
+    explanation = explain_as_a_part(run, status, lambda: explain_end(Subject(details_of(run, status), run)))
     # Only the class is stored. The rest of an error may hold anything, a secret too.
     error = explanation.excerpt[-1].partition(":")[0].rpartition(".")[2] if explanation.cause == "exception" else None
     return status._replace(cause=explanation.cause, error=error)

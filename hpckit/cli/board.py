@@ -4,6 +4,8 @@ import click
 
 from hpckit.cli.options import cluster_option, port_option, run_argument
 
+_MOST_TRIALS = 50
+
 
 @click.command()
 @run_argument(many=True)
@@ -31,6 +33,7 @@ def serve(typed: Sequence[str], port: int) -> None:
     from hpckit.extras import need_package
     from hpckit.results.viewers import tensorboard
 
-    runs = tracking.find_runs(tracking.open_store(), typed)
+    store = tracking.open_store()
+    runs = tracking.with_trials(store, tracking.find_runs(store, typed), _MOST_TRIALS, Terminal())
     need_package("tensorboard", "tensorboard", "`board`", Terminal())
     keep_serving(tensorboard(runs, port))

@@ -74,16 +74,20 @@ def write_picture(file: Path, panels: Mapping[str, Curves], across: str) -> None
             for run, series in curves.items():
                 colour, marker = f"C{runs.index(run) % 10}", "." if len(series) < 50 else ""
                 lines += axes.plot(series.steps, series.values, color=colour, marker=marker, linewidth=1.2)
-                if broken := [step for step, value in series.points() if not math.isfinite(value)]:
-                    axes.axvline(broken[0], color=colour, linestyle=":")
+                if broken := [(step, value) for step, value in series.points() if not math.isfinite(value)]:
+                    axes.axvline(broken[0][0], color=colour, linestyle=":")
                     axes.annotate(
-                        "NaN", (broken[0], 0.95), xycoords=("data", "axes fraction"), color=colour, ha="right"
+                        describe_number(broken[0][1]),
+                        (broken[0][0], 0.95),
+                        xycoords=("data", "axes fraction"),
+                        color=colour,
+                        ha="right",
                     )
             axes.grid(alpha=0.3)
             if len(curves) <= 10:
                 axes.legend(lines, list(curves), fontsize="small")
-        file.parent.mkdir(parents=True, exist_ok=True)
         try:
+            file.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(file, dpi=130)
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise InputError(f"--plot: {error}") from None

@@ -24,7 +24,7 @@ from hpckit.spec.problems import did_you_mean, shown
 from hpckit.spec.units import describe_number
 from hpckit.staging.gaps import some
 
-_POINTS_TO_DRAW = 2000
+_POINTS_TO_DRAW, _MOST_TRIALS = 2000, 100
 _MOST_CHARTS, _MOST_PANELS, _MOST_ROWS = 4, 12, 60
 
 
@@ -59,7 +59,7 @@ def gather(
 
 def read_here(typed: Sequence[str], names: Sequence[str], usage: bool, in_full: bool) -> dict[str, Any]:
     store, terminal, answer = tracking.open_store(), output.Terminal(), {}
-    runs = tracking.find_runs(store, typed)
+    runs = tracking.with_trials(store, tracking.find_runs(store, typed), None if in_full else _MOST_TRIALS, terminal)
     known = tracking.statuses(store, runs, terminal)
     for run in runs:
         status, metric = known[run.id], run.experiment.metric
@@ -70,7 +70,8 @@ def read_here(typed: Sequence[str], names: Sequence[str], usage: bool, in_full: 
         chosen = {name: found[name] for name in _chosen(list(found), names)}
         if in_full and (thinned := [name for name, series in chosen.items() if series.is_thinned]):
             terminal.warn(f"{run.label} has too many points to keep, so {printable(some(thinned))} is thinned evenly.")
-        if not found:
+        is_one_of_many = run.sweep and len(runs) > 1  # `why` tells of a sweep that reports nothing
+        if not found and not is_one_of_many:
             how = (
                 "A job is sampled after its first second"
                 if usage
@@ -79,8 +80,11 @@ def read_here(typed: Sequence[str], names: Sequence[str], usage: bool, in_full: 
             terminal.warn(
                 f"{run.label} has no {'usage' if usage else 'metrics'}{'' if status.finished else ' yet'}. {how}."
             )
-        elif metric and metric.name not in found and not usage:
-            terminal.warn(f"{run.label} has not reported its `metric`, {metric.name}.")
+        elif metric and metric.name not in found and not usage and not is_one_of_many:
+            guess = did_you_mean(metric.name, found)
+            terminal.warn(
+                f"{run.label} has not reported its `metric`, {metric.name}." + f" Did you mean {guess}?" * bool(guess)
+            )
         for series in () if in_full else chosen.values():
             series.thin(_POINTS_TO_DRAW)
         packed = {name: [base64.b64encode(part).decode() for part in (s.steps, s.values)] for name, s in chosen.items()}

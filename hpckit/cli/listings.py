@@ -105,7 +105,7 @@ def _cells(run: Run, status: Status) -> list[str]:
         output.state(status),
         output.elapsed(status),
         partition(run, status) or "",
-        run.job_id or "",
+        "".join(run.record["job_ids"][:1]),
         f"{output.span(time.time() - run.record['created'])} ago",
         output.metric(run, status),
         ", ".join(filter(None, [detail, "not pushed yet" if push_state(run, status) == "due" else ""])),

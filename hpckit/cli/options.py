@@ -60,6 +60,14 @@ def override_options(command: F) -> F:
         resource_options(command),
         click.option("-n", "--name", metavar="NAME", help="Name the run."),
         assignment_option,
+        click.option(
+            "--sweep",
+            "sweeps",
+            metavar="VAR=VALUES",
+            multiple=True,
+            help="A trial for each, as in seed=0..9 or lr=1e-3,1e-4.",
+        ),
+        click.option("--parallel", metavar="N", type=click.IntRange(min=1), help="At most so many trials at once."),
     )
 
 
@@ -70,7 +78,7 @@ def typed_keys(flags: Mapping[str, Any]) -> dict[str, str]:
 def overrides(flags: Mapping[str, Any]) -> "Overrides":
     from hpckit.spec.load import Overrides
 
-    return Overrides(typed_keys(flags), flags.get("assignments", ()))
+    return Overrides(typed_keys(flags), flags.get("assignments", ()), flags.get("sweeps", ()), flags.get("parallel"))
 
 
 def launch_options(command: F) -> F:

@@ -60,12 +60,23 @@ def state(status: Status) -> str:
 
 def detail(status: Status) -> str:
     """The short form of `why`."""
+    if status.trials:
+        return _progress(status)
     words = status.error or (cause(status) or "").replace("_", " ")
     if words in ("failed", "waiting", "starting", status.state.lower().replace("_", " ")):
         words = ""
     code = f"exit code {status.exit_code}" if status.exit_code else ""
     reason = "" if (status.reason or "").lower() == words.replace(" ", "") else status.reason
     return ", ".join(filter(None, [words, reason or code]))
+
+
+def _progress(status: Status) -> str:
+    counts = dict(status.trials or {})
+    total, waiting, running = sum(counts.values()), counts.pop("PENDING", 0), counts.get("RUNNING", 0)
+    parts = [f"{count:,} {state.lower().replace('_', ' ')}" for state, count in counts.items() if state != "COMPLETED"]
+    reason = None if status.reason in ("TrialsFailed", "JobArrayTaskLimit") else status.reason
+    done = total - waiting - running - counts.get("CANCELLED", 0) * status.finished
+    return ", ".join(filter(None, [f"{done:,} of {plural(total, 'trial')} done", *sorted(parts), reason]))
 
 
 def metric(run: Run, status: Status) -> str:
@@ -124,14 +135,21 @@ def resources(experiment: Experiment) -> str:
     """What was asked for, such as `1 GPU, 16 GB, 10 hours`."""
     gpus = experiment.gpus
     per_node = [
-        plural(gpus.number, f"{gpus.type or ''} GPU".lstrip()) if gpus and gpus.number else "",
+        f"{gpus.share:g} of a GPU"
+        if gpus and gpus.share and experiment.sweep
+        else plural(gpus.number, f"{gpus.type or ''} GPU".lstrip())
+        if gpus and gpus.number
+        else "",
         plural(experiment.cpus, "CPU") if experiment.cpus else "",
         describe_bytes(experiment.mem * 1024**2) if experiment.mem else "all memory" if experiment.mem == 0 else "",
     ]
     text = ", ".join(filter(None, per_node))
     if (experiment.nodes or 1) > 1:
         text = f"{experiment.nodes} nodes" + (f", each with {text}" if text else "")
-    return ", ".join(filter(None, [text, "" if experiment.time is None else describe_duration(experiment.time)]))
+    text = ", ".join(filter(None, [text, "" if experiment.time is None else describe_duration(experiment.time)]))
+    return (
+        plural(experiment.sweep.size, "trial") + (f", each with {text}" if text else "") if experiment.sweep else text
+    )
 
 
 def command_for(verb: str, *runs: Run) -> str:

@@ -45,6 +45,8 @@ def report(typed: Sequence[str], rank: int | None, top: int, as_json: bool) -> N
     (run,) = tracking.find_runs(store, typed)
     tracking.statuses(store, [run], output.Terminal())
     found = read_profile(run, rank)
+    if not run.outcome:
+        output.Terminal().warn(f"{run.label} has not ended, so calls that have not returned yet are missing.")
     if as_json:
         facts = {"id": run.label, "kind": found.kind, "files": list(map(str, found.files)), "whole": found.whole}
         output.print_json(facts | {"spots": [spot._asdict() for spot in found.spots[:top]], "hints": found.hints})

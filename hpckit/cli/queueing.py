@@ -17,6 +17,7 @@ from hpckit.runs.logs import LogReader
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.schedulers.base import Unconfirmed
+from hpckit.spec.units import plural
 
 
 def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flags: Mapping[str, Any]) -> None:
@@ -65,7 +66,14 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
 def _queued(run: Run, held: bool, hint: bool) -> str:
     where, asked = partition(run, Status("PENDING")), output.resources(run.experiment)
-    line = f"{run.label}  job {run.job_id}" + (f" on {where}" if where else "") + (f": {asked}." if asked else ".")
+    line = (
+        f"{run.label}  job {run.record['job_ids'][0]}"
+        + (f" on {where}" if where else "")
+        + (f": {asked}." if asked else ".")
+    )
+    if layout := run.record["layout"]:
+        line += f" {plural(len(layout['again']), 'trial')} will run again." if layout["again"] else ""
+        line += f" Up to {layout['parallel']:,} at once, in {plural(layout['workers'], 'job')}."
     if run.record["after"]:
         line += f" It starts after {', '.join(run.record['after'])}."
     if hint and held:

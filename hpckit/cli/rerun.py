@@ -9,10 +9,11 @@ from hpckit.cli.options import launch_options, override_options, overrides, run_
 @click.command()
 @run_argument()
 @click.option("--resume", is_flag=True, help="Continue in the ended run's folder, with its checkpoints.")
+@click.option("--failed", is_flag=True, help="In an ended sweep, repeat the trials that failed or never finished.")
 @override_options
 @launch_options
 @places.on_host_of_runs(needs_secrets=True, submits=True)
-def rerun(typed: str | None, resume: bool, **flags: Any) -> None:
+def rerun(typed: str | None, resume: bool, failed: bool, **flags: Any) -> None:
     """Repeat a run, with the code that was frozen for it.
 
     The new run has its own id and folder, unless you pass --resume. Flags change its settings; edits to the
@@ -23,8 +24,9 @@ def rerun(typed: str | None, resume: bool, **flags: Any) -> None:
       hpckit rerun dit-1
       hpckit rerun dit-1 --mem 32G -s seed=2
       hpckit rerun dit-1 --resume
+      hpckit rerun search-1 --failed
     """
-    from hpckit.api.planning import plan_rerun
+    from hpckit.api.repeating import plan_rerun
     from hpckit.cli.queueing import queue
 
-    queue(lambda options, progress: [plan_rerun(typed, overrides(flags), options, resume, progress)], flags)
+    queue(lambda options, progress: [plan_rerun(typed, overrides(flags), options, resume, failed, progress)], flags)

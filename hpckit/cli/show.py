@@ -34,21 +34,25 @@ def show(typed: str | None, as_json: bool) -> None:
     store = tracking.open_store()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
     status = tracking.statuses(store, [run], output.Terminal())[run.id]
+    status = tracking.with_cause(run, status) if run.sweep else status
     facts = describe_fully(store, run, status)
     if as_json:
         output.print_json(facts)
         return
 
     experiment, code, attempts = run.experiment, run.record["code"], run.attempts(status)
+    swept = experiment.sweep.names if experiment.sweep else []
     written = [path + "/" * os.path.isdir(path) for path in facts["outputs"]]
     if len(written) > _MOST_OUTPUTS:
         written[_MOST_OUTPUTS:] = ["and more"]
     rows = {
-        "job": ", ".join(filter(None, [run.job_id, facts["partition"], status.nodes])),
+        "job": ", ".join(filter(None, [*run.record["job_ids"], facts["partition"], status.nodes])),
         "asked for": output.resources(experiment),
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.record["created"])),
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
-        "vars": " ".join(f"{name}={shlex.quote(value)}" for name, value in experiment.vars.items()),
+        "vars": " ".join(
+            f"{name}={shlex.quote(value)}" for name, value in experiment.vars.items() if name not in swept
+        ),
         "code": f"{describe_code(code)}, from {run.record['project']}" if code else "live, not frozen",
         "env": facts["env"],
         "hub": "\n".join(f"{pin['repo']} at {pin['commit'][:7]}" for pin in facts["hub"]),
@@ -60,8 +64,11 @@ def show(typed: str | None, as_json: bool) -> None:
         "script": facts["script"],
         "log": facts["log"],
         "workdir": facts["workdir"],
-        "outputs": "\n".join(written) or (None if run.batch else "none" if status.finished else "none yet"),
-        "metric": output.metric(run, status),
+        "outputs": None
+        if run.is_sweep
+        else "\n".join(written) or (None if run.batch else "none" if status.finished else "none yet"),
+        "metric": output.metric(run, status)
+        or (experiment.metric and f"{experiment.metric.name} not reported. See: {output.command_for('metrics', run)}"),
         "results": experiment.results
         and f"{experiment.results.push}, {'pushed' if facts['push'] == 'pushed' else 'not pushed yet'}",
         "wandb": facts["wandb_sync"]
@@ -73,3 +80,7 @@ def show(typed: str | None, as_json: bool) -> None:
     for label, text in rows.items():
         if text:
             click.echo(f"{label:<10} " + text.replace("\n", "\n" + " " * 11))
+    if run.is_sweep:
+        from hpckit.cli.leaderboard import print_leaderboard
+
+        print_leaderboard(run, facts)

@@ -23,6 +23,7 @@ def submit(files: tuple[Path, ...], command: tuple[str, ...], **flags: Any) -> N
     Examples:
       hpckit submit exp.yaml
       hpckit submit exp.yaml -n low-lr -s lr=1e-4 --gpu 2 --time 6h
+      hpckit submit exp.yaml --sweep seed=0..4 --sweep lr=1e-3,1e-4
       hpckit submit eval.yaml --after train
       hpckit submit job.sbatch -- its arguments
       hpckit submit --gpu 1 --follow -- python train.py --epochs 3

@@ -15,7 +15,7 @@ from hpckit.hosts.ssh import Unreachable
 from hpckit.results import copying
 from hpckit.results.bundle import Item, bundle
 from hpckit.results.landing import Fetch, Pulled, land
-from hpckit.runs.lookup import NoSuchRun
+from hpckit.runs.lookup import NoSuchRun, find_run
 from hpckit.spec.config import valid_config
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.load import Overrides, load_file
@@ -89,6 +89,9 @@ def list_results(repo: str | None, cluster: str | None, terminal: output.Termina
 def find_origin(
     typed: str | None, place: str | None, repo: str | None, cluster: str | None, terminal: output.Terminal
 ) -> Origin:
+    with suppress(InputError):
+        own = find_run(tracking.open_store(), typed).experiment.results
+        repo = repo or (own.push if own else None)
     repo = usual_repo(repo)
     may_use_hub = bool(repo and typed and not place)
     if place not in ("hub", "hf"):

@@ -1,23 +1,23 @@
 """A run's results as a list of files: its folder without the frozen code and without hpckit's working files."""
 
-import json
 import math
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hpckit.errors import InputError
 from hpckit.files import write_atomically
 from hpckit.results.metrics import Metrics
 from hpckit.results.series import as_json
 from hpckit.runs.outputs import outputs
-from hpckit.runs.run import LOG_NAME, USAGE_PREFIX, Run
+from hpckit.runs.run import JOURNAL_NAME, LOG_NAME, TRIAL_SCRIPT_NAME, TRIALS_NAME, USAGE_PREFIX, Run
 from hpckit.runs.store import Store
-from hpckit.spec.experiment import Experiment
+from hpckit.runs.trials import Trial, Trials
 from hpckit.spec.project import RECORD_NAME, TREE_NAME, is_synced
+from hpckit.spec.writing import as_typed
 from hpckit.staging.listing import NEVER
 from hpckit.staging.synced import Synced
 
@@ -33,9 +33,22 @@ class Item(NamedTuple):
 
 
 def bundle(store: Store, run: Run) -> list[Item]:
+    if not run.is_sweep:
+        return _of_one(store, run)
+    trials = Trials(run)
+    own = [run.script, run.log, *(run.dir / name for name in (RECORD_NAME, JOURNAL_NAME, TRIAL_SCRIPT_NAME))]
+    items = items_under(run.dir, [*own, *_summaries(run)])
+    for trial in (Trial(trials, number) for number in sorted(trials.ranked())):
+        inside = (item for item in _of_one(store, trial) if item.path != TRIAL_SCRIPT_NAME)
+        items += (item._replace(path=f"{TRIALS_NAME}/{trial.number}/{item.path}") for item in inside)
+        _check_number(items, run.dir)
+    return items
+
+
+def _of_one(store: Store, run: Run) -> list[Item]:
     code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
-    own = [run.script, run.own_script, run.dir / RECORD_NAME, *run.dir.glob(f"{USAGE_PREFIX}*"), *_summaries(run)]
-    items = items_under(run.dir, [*outputs(run, code), *own])
+    own = [run.own_script, run.dir / RECORD_NAME, *run.dir.glob(f"{USAGE_PREFIX}*"), *_summaries(run)]
+    items = items_under(run.dir, [*outputs(run, code), *own]) + items_under(run.script.parent, [run.script])
     items += _written_to_the_project(run) if not code and is_synced(run.source.project) else []
     for index, log in enumerate(run.logs()):
         with suppress(OSError):
@@ -58,7 +71,7 @@ def _summaries(run: Run) -> Iterator[Path]:
     """The settings and the metrics, in forms that need no hpckit to read."""
     import yaml
 
-    found = Metrics(run).update(bool(run.outcome or run.events().has_ended)).all()
+    found = {} if run.is_sweep else Metrics(run).update(bool(run.outcome or run.events().has_ended)).all()
     texts = {"hpckit-experiment.yaml": yaml.safe_dump(as_typed(run.experiment), sort_keys=False, allow_unicode=True)}
     for name, text in (texts | {"hpckit-metrics.json": "".join(as_json(found)) + "\n"}).items():
         with suppress(OSError):  # on full storage, the rest is needed all the more
@@ -67,33 +80,24 @@ def _summaries(run: Run) -> Iterator[Path]:
             yield file
 
 
-def as_typed(experiment: Experiment) -> dict[str, Any]:
-    """As an experiment file would have it."""
-    keys = json.loads(json.dumps(experiment.to_json()))
-    if gpus := experiment.gpus:
-        keys["gpus"] = f"{gpus.type}:{gpus.number}" if gpus.type else gpus.number
-    keys |= {key: f"{keys[key]}{unit}" for key, unit in (("mem", "M"), ("time", "s")) if keys.get(key)}
-    if experiment.warn:
-        keys["warn"]["before"] = f"{experiment.warn.before}s"
-    for key in keys.keys() & {"models", "datasets"}:
-        keys[key] = [{name: value for name, value in repo.items() if value and name != "kind"} for repo in keys[key]]
-    return dict(keys)
-
-
 def items_under(top: Path, paths: Iterable[Path]) -> list[Item]:
     items = []
     for item in (item for path in paths for item in _walk(top, path)):
         items.append(item)
-        if len(items) > MAX_FILES:
-            raise InputError(f"{top} has more than {MAX_FILES:,} files of results. Pack them into archives first.")
+        _check_number(items, top)
     return items
+
+
+def _check_number(items: list[Item], top: Path) -> None:
+    if len(items) > MAX_FILES:
+        raise InputError(f"{top} has more than {MAX_FILES:,} files of results. Pack them into archives first.")
 
 
 def _walk(top: Path, path: Path) -> Iterator[Item]:
     name = os.path.relpath(path, top)
     with suppress(FileNotFoundError):  # a running job replaces its files
         status = path.lstat()
-        if NEVER.fullmatch(path.name) or (path / "pyvenv.cfg").exists():
+        if NEVER.fullmatch(path.name) or any((path / sign).exists() for sign in ("pyvenv.cfg", ".hpckit/pulled.json")):
             return
         if stat.S_ISDIR(status.st_mode):
             for child in sorted(path.iterdir()):

@@ -17,7 +17,10 @@ def from_here(items: Sequence[Item], folder: Path, progress: Progress) -> None:
         if item.size > 10 * 1024**2 or not number % 100:
             progress.status(f"copying file {number:,} of {len(items):,}")
         (folder / item.path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / item.path).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            if f"{item.size}-{(folder / item.path).stat().st_mtime_ns}" == item.stamp:  # its time is set last
+                continue
+            (folder / item.path).unlink()
         with suppress(FileNotFoundError):
             shutil.copy2(item.source, folder / item.path)
 

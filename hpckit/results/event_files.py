@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 _LARGEST_RECORD = 1024**2  # a larger one is a picture or a graph
-_MOST_ENTRIES = 5000  # looked at in search of files
-_ENTRIES_IN_A_FOLDER = 500
+_MOST_ENTRIES = 50_000  # looked at in search of files
+_ENTRIES_IN_A_FOLDER = 20_000
+_COST_OF_A_FOLDER = 50  # in entries
 _TENSOR_TYPES = {1: "<f", 2: "<d", 3: "<i", 9: "<q"}
 
 Fields = list[tuple[int, int | bytes]]
@@ -21,6 +22,7 @@ def find_event_files(top: Path) -> list[Path]:
     queue, budget = deque([str(top)]), _MOST_ENTRIES
     while queue and budget > 0:
         with suppress(OSError), os.scandir(queue.popleft()) as entries:
+            budget -= _COST_OF_A_FOLDER
             for _, entry in zip(range(_ENTRIES_IN_A_FOLDER), entries, strict=False):
                 budget -= 1
                 if entry.is_dir(follow_symlinks=False):

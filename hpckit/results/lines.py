@@ -1,8 +1,9 @@
-"""Finding metrics in a line that a program printed."""
+"""Finding metrics in a line that a program printed. No pattern here may take long on a long line."""
 
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,136 +11,215 @@ from hpckit.spec.outcomes import Metric
 
 LONGEST_LINE = 20_000
 # The first that a line has is its step.
-_STEPS: tuple[str, ...] = (
-    "global_step",
-    "step",
-    "steps",
-    "_step",
-    "iteration",
-    "iter",
-    "it",
-    "update",
-    "frame",
-    "frames",
+_STEPS: tuple[str, ...] = ("global_step", "step", "_step", "iteration", "iter", "it", "update", "frame", "frames")
+_STEPS += ("total_timesteps", "timesteps", "timestep", "batch", "episode", "steps")
+_COUNTS = frozenset((*_STEPS, "epoch"))
+_NUMBER = (
+    r"[-+]?(?:\d{1,3}(?:,\d{3}){1,6}(?:\.\d+)?"
+    r"|(?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})(?:[eE][-+]?\d{1,3})?|(?i:nan|inf(?:inity)?))"
 )
-_STEPS += ("total_timesteps", "timesteps", "timestep", "batch", "episode")
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?:\.\d+)?|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
-_VALUE = rf"(?P<value>{_NUMBER})(?P<unit>[kKM]|%|[mµu]?s|[KMG]i?B|x)?(?![\w%]|[-.,:]\d)(?P<of>/\d)?"
-_QUALIFIER = r"(?i:(?:train|training|val|valid|validation|test|eval|dev|avg|average|mean|best|total|learning|grad) )"
-_NAME = rf"(?<![\w/.@=$\\-])(?P<name>{_QUALIFIER}{{0,2}}[^\W\d][\w/.@-]{{0,99}})"
-_PAIR = re.compile(rf"{_NAME}(?P<sign> ?: *| *= *){_VALUE}")
-_BARE_PAIR = re.compile(rf"{_NAME}(?P<sign> +){_VALUE}")
-_USUAL = re.compile(r"(?i)(.*[ _/])?(loss|acc|accuracy|lr|ppl|perplexity|reward|return|bpb|f1|mfu|norm|score)")
-_COUNTER = re.compile(
-    r"(?i)(?<![\w/-])(epoch|step|iter|iteration|batch|episode|update)(?::? ?\[ *| +#?)(\d+(?:,\d{3})*)\b(?!\.\d)"
+_VALUE = rf"(?P<value>{_NUMBER})(?P<unit>[kKM]|%|[mµu]?s|[KMG]i?B|x)?(?![\w%]|[-.,:]\d)(?:/(?P<of>\d{{1,18}}))?"
+_PAIR = re.compile(
+    rf"(?<![\w/.@=$\\-])(?P<name>[^\W\d][\w/.@-]{{0,99}})"
+    rf"(?P<sign> ?: {{0,40}}| {{0,40}}= {{0,40}}| {{1,9}}){_VALUE}"
 )
+_QUALIFIERS = re.compile(
+    r"(?i)\b(?:(?:train|training|val|valid|validation|test|eval|dev"
+    r"|avg|average|mean|best|total|learning|grad)\.? ){1,2}$"
+)
+_PHASE = re.compile(
+    r"(?i)(?:^ *|\[)(val|valid|validation|test|eval|best)\b"
+    r"|(?<![\w/])(val|valid|validation|test|eval): (?!\d[\d.]*(?![\d%]))"
+)
+_HAS_A_PHASE = re.compile(r"(?i)train|val|test|best")
+_USUAL = re.compile(
+    r"(?i)(.*[_/])?(loss|acc(@\d)?|accuracy|lr|ppl|perplexity|reward|return|bpb|f1|mfu|norm|score)|\w+/s(ec)?"
+)
+_PROSE = re.compile(r" [a-z]{3,}\b(?![\w/ .]{0,40}[:=])")
+_BRACKETED = re.compile(
+    r"(?i)\b(epoch|step|iter|iteration|batch):? ?[\[#] *(\d{1,18}(?:/\d{1,18})?)\]?"
+    r"(?:\[ *(\d{1,18}/\d{1,18})\])?"
+)
+_SAMPLES = re.compile(r"(?i)(epoch:? \d{1,9}) \[(\d{1,18}/\d{1,18}) ")
 _TABLE_ROW = re.compile(rf"\| +(?P<name>[\w/]+) +\| (?P<value>{_NUMBER}) +\|")
-_BAR = re.compile(r"(?:(?:(?<!\d)\d+%\|[^|]*)?\| *(\d+)/\d+|(?<![\d.])(\d+)it) \[[\d:]+[^,\]]*(?:, *[\d.?]+ ?\w*/\w+)?")
+_BAR = re.compile(
+    r"(?:(?:(?<!\d)\d{1,3}%\|[^|]*)?\| *(\d{1,18})/(\d{1,18})|(?<![\d.])(\d{1,18})it)"
+    r" \[[\d:]+[^,\]]{0,20}(?:, {0,9}[\d.?]{1,12} ?\w{0,20}/\w+)?"
+)
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00-\x08]")
-_RANK = re.compile(r"\[(?:rank|default) ?(\d+)\]:? ?| *(\d{1,4}): ")
+_RANK = re.compile(r"\[(?:rank|default) ?(\d{1,9})\]:? ?")
+_LEADING_NUMBER = re.compile(r" {0,9}(\d{1,18}): ")
 _WRAPPED = re.compile(rf"\b(?:tensor|array|Array|np\.\w+)\(\[?({_NUMBER})\]?(?:,[^()]*)?\)")
-_CALL = re.compile(r"(?<=[\w\]])\((?:[^()]|\([^()]*\))*(?:\)|$)")
+_CALL = re.compile(r"(?<=[\w\]])\((?:[^()]|\([^()]*\))*(?:\)|$|(?=\())")
 _QUOTED_PAIR = re.compile(rf"""["'](?P<name>[^"']{{1,100}})["']: ["']?(?P<value>{_NUMBER})["']?(?=[,}}])""")
 _SOURCE = re.compile(
-    r"\s*(?:(?:def|class|if|elif|for|while|with|return|import|from|assert|raise|lambda|export|print)\b[ (]"
-    r"|#(?!##)|>>>|@\w|\++ "
-    r"|[\w.\[\], ]+(?:: [\w.\[\]| ]+)? [-+*/]?= [^-+.\d ]|\w+: [\w.\[\]| ]+ = |(?:slurmstepd|srun|salloc|hpckit): )"
-    r"|\s+.*[,(\\]$"
+    r"(?:def|class|if|elif|for|while|with|return|import|from|assert|raise|lambda|export|print)\b[ (]|#(?!##)|>>>|@\w"
+    r"|\+{1,9} |[\w.\[\], ]{1,80}(?:: [\w.\[\]| ]{1,80})? [-+*/]?= [^-+.\d ]|\w{1,80}: [\w.\[\]| ]{1,80} = "
+    r"|(?:slurmstepd|srun|salloc|hpckit): |\[?[WEF]\d{4} "
 )
 _NOT_A_METRIC = re.compile(
     r"(?i:cuda|gpu|cpu|device|(local_|global_|node_)?rank|pid|port|localhost|line|code|exitcode|errno|v_num|version"
-    r"|debug|info|warn|warning|critical|root|job_?id|id)|ERROR|Error|.*[a-z](Error|Warning|Exception)"
+    r"|debug|info|warn|warning|critical|root|job_?id|id|using)|ERROR|Error|.*[a-z](Error|Warning|Exception)"
     r"|(self|args|cfg|config)\..*|.*\.(py|cc|cpp|cu|c|h|sh|go|rs|com|org|edu)|.*-\d{2,}|SLURM\w*"
 )
 _CLOCK = re.compile(r"(?i).*(time|stamp|date|created|_at)|ts?")
 _FACTORS = {"k": 1e3, "K": 1e3, "M": 1e6}
+_UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1} | {
+    f"{p}{b}": 1024**n for n, p in enumerate("KMG") for b in ("B", "iB")
+}
 
 
 class Reading(NamedTuple):
-    values: dict[str, float]
+    values: Mapping[str, float]
     step: float | None = None
     epoch: float | None = None
+    length: float = 0  # of the epoch or the bar, as in 45/100
     is_bar: bool = False  # its step is a progress bar's count, which may start again at any time
     rank: int = 0
+    units: Mapping[str, float] = {}  # the size of each value's, where it has one
 
 
-def read_line(line: str, metric: Metric | None = None) -> Reading | None:
+class _Number(NamedTuple):
+    name: str
+    value: float
+    of: float = 0
+    unit: float | None = None
+
+
+def read_line(line: str, metric: Metric | None = None, has_labels: bool = False) -> Reading | None:
+    """`has_labels` says that `3: ` in front is srun's label for a rank. Else it is a step, unless the line has one."""
     if len(line) > LONGEST_LINE:
         return None
-    line, rank = _ESCAPE.sub("", line).rstrip(), 0
+    line, rank = (line if line.isprintable() else _ESCAPE.sub("", line)).rstrip(), 0
     while label := _RANK.match(line):
-        line, rank = line[label.end() :], int(label[1] or label[2])
-    found = {} if _SOURCE.match(line) else dict(_numbers(line, metric))
-    lowered = {name.lower(): name for name in found}
-    step = next((found.pop(lowered[name]) for name in _STEPS if name in lowered), None)
-    epoch = found.pop(lowered["epoch"]) if "epoch" in lowered else None
-    if bar := _BAR.search(line) if step is None else None:
-        step = float(bar[1] or bar[2])
+        line, rank = line[label.end() :], int(label[1])
+    if leading := _LEADING_NUMBER.match(line):
+        line = line[leading.end() :]
+    bar = _BAR.search(line) if " [" in line else None
+    is_source = _SOURCE.match(line.lstrip()) or (line[:1].isspace() and line.endswith((",", "(", "\\")))
+    found = {} if is_source else {number.name: number for number in _numbers(line, bar, metric)}
+    counts = {name.lower(): name for name in found if name.lower() in _COUNTS}
+    counter = next((found.pop(counts[name]) for name in _STEPS if name in counts), None) if counts else None
+    epoch = found.pop(counts["epoch"]).value if "epoch" in counts else None
+    if bar := None if counter else bar:
+        counter = _Number("", float(bar[1] or bar[3]), float(bar[2] or 0))
+    step = counter.value if counter else None
+    if leading and (has_labels or counter or epoch is not None):
+        rank = int(leading[1])
+    elif leading:
+        step = float(leading[1])
+    values = {name: number.value for name, number in found.items()}
     if metric and metric.pattern:
-        found.pop(metric.name, None)
+        values.pop(metric.name, None)
         if match := re.search(metric.pattern, line):
-            with suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError, AttributeError):
                 step = _float(match["step"]) if match.groupdict().get("step") else step
                 group = next(i for i in range(1, match.re.groups + 1) if i != match.re.groupindex.get("step"))
-                found[metric.name] = _float(match["value" if "value" in match.re.groupindex else group])
-    if not found or any(count is not None and not abs(count) < 1e18 for count in (step, epoch)):
+                values[metric.name] = _float(match["value" if "value" in match.re.groupindex else group].rstrip("%,.;"))
+    # At 0, a bar still shows the values of the one before.
+    if (not values and epoch is None) or (bar and not step) or not abs(step or 0) + abs(epoch or 0) < 1e18:
         return None
-    return Reading(found, step, epoch, bool(bar), rank)
+    units = {name: number.unit for name, number in found.items() if number.unit}
+    return Reading(values, step, epoch, counter.of if counter else 0, bool(bar), rank, units)
 
 
-def _numbers(line: str, metric: Metric | None) -> Iterator[tuple[str, float]]:
-    for name, value in _pairs(line, metric):
-        if not (_NOT_A_METRIC.fullmatch(name) or (value > 1e9 and _CLOCK.fullmatch(name))) or (
-            metric and name == metric.name
-        ):
-            yield name, value
+def _numbers(line: str, bar: re.Match[str] | None, metric: Metric | None) -> Iterator[_Number]:
+    phase = _PHASE.search(line, 0, 120)
+    wanted = _folded(metric.name) if metric else None
+    for number in _pairs(line, bar, wanted):
+        name = number.name
+        if name.lower() in _COUNTS:
+            yield number
+            continue
+        if phase and not _HAS_A_PHASE.search(name):  # else it would overwrite the training's value of that name
+            name = f"{(phase[1] or phase[2]).lower()}_{name}"
+        if metric and _folded(name) == wanted:
+            yield number._replace(name=metric.name)
+        elif _may_be_a_metric(number.name) and not (number.value > 1e9 and _CLOCK.fullmatch(number.name)):
+            yield number if name is number.name else number._replace(name=name)
 
 
-def _pairs(line: str, metric: Metric | None) -> Iterator[tuple[str, float]]:
-    if "(" in line:
-        line = _WRAPPED.sub(r"\1", line)
-    if 0 <= (start := line.find("{")) < (end := line.rfind("}")) and not re.search(r"\w\([^()]*$", line[:start]):
+@functools.lru_cache(maxsize=4096)
+def _may_be_a_metric(name: str) -> bool:
+    return not _NOT_A_METRIC.fullmatch(name)
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace(" ", "_")
+
+
+def _pairs(line: str, bar: re.Match[str] | None, wanted: str | None) -> Iterator[_Number]:
+    is_indented = line[:1].isspace()
+    line = f"{line[: bar.start()]} | {line[bar.end() :]}" if bar else line
+    line = _WRAPPED.sub(r"\1", line) if "(" in line else line
+    if 0 <= (start := line.find("{")) < (end := line.rfind("}")) and line.rfind("(", 0, start) <= line.rfind(
+        ")", 0, start
+    ):
         yield from _of_a_dict(line[start : end + 1])
         line = f"{line[:start]} {line[end + 1 :]}"
-    elif row := _TABLE_ROW.fullmatch(line):
-        yield row["name"], _float(row["value"])
-    line, bars = _BAR.subn(" | ", line)
-    line = _CALL.sub("", line.partition("  # ")[0])
-    counters = [(match[1].lower(), _float(match[2])) for match in _COUNTER.finditer(line)]
+    elif line.startswith("|") and (row := _TABLE_ROW.fullmatch(line)):
+        yield _Number(row["name"], _float(row["value"]))
+    line = line.partition("  # ")[0]
+    if "[" in line or "#" in line:
+        line = _SAMPLES.sub(r"\1 step \2 ", line)
+        line = _BRACKETED.sub(lambda m: f"{m[1]} {m[2]} " + (f"step {m[3]} " if m[3] else ""), line)
+    line = _CALL.sub("", line) if "(" in line else line
     pairs = list(_PAIR.finditer(line))
-    is_counted = counters or bars or any(pair["name"].lower() in (*_STEPS, "epoch") for pair in pairs)
-    yield from counters
-    if is_counted:
-        pairs += [pair for pair in _BARE_PAIR.finditer(line) if _USUAL.fullmatch(pair["name"])]
+    is_counted = bool(bar) or any(_is_a_count(pair) for pair in pairs)
     for pair in pairs:
-        name = pair["name"].replace(" ", "_")
-        # With no step beside it, `lr = 0.1` is a line of a program or of its settings.
-        is_assignment = "=" in pair["sign"] and (pair["sign"] != "=" or line[0].isspace())
-        is_fraction = pair["of"] and name.lower() not in (*_STEPS, "epoch")
-        if (is_counted or not is_assignment or (metric and name == metric.name)) and not is_fraction:
-            yield name, _float(pair["value"]) * _FACTORS.get(pair["unit"], 1)
+        name, sign, text, unit, of = pair.groups()
+        value, is_count = _float(text) * _FACTORS.get(unit, 1), _is_a_count(pair)
+        before = line[max(0, pair.start() - 24) : pair.start()]
+        if (before[-1:] == " " and before[-2:-1] > "9") or before.endswith(". "):
+            qualifiers = _QUALIFIERS.search(before)
+            if qualifiers and (not is_count or qualifiers[0].lower().startswith(("best", "total", "avg", "mean"))):
+                name, is_count = qualifiers[0].replace(".", "").replace(" ", "_") + name, False
+        if is_count:
+            yield _Number(name, value, float(of or 0))
+        elif sign.isspace() and not (is_counted and _USUAL.fullmatch(name)):
+            continue
+        elif of:
+            yield from [_Number(name, value / int(of))] if "acc" in name.lower() and int(of) else ()
+        # With no step beside it, `lr = 0.1` is a line of a program, and `DDP: 5 weights` a sentence.
+        elif (
+            is_counted
+            or _folded(name) == wanted
+            or not (("=" in sign and (sign != "=" or is_indented)) or _PROSE.match(line, pair.end()))
+        ):
+            yield _Number(name, value, 0, _UNITS.get(unit))
 
 
-def _of_a_dict(text: str) -> Iterator[tuple[str, float]]:
-    as_json = re.sub(r"(?<=: )-?(nan|inf|True|False|None)\b", _json_word, text.replace("'", '"'))
-    for spelling in (text, as_json):
+def _is_a_count(pair: re.Match[str]) -> bool:
+    name = pair["name"].lower()
+    return name in _COUNTS and not (
+        pair["sign"].isspace() and (name in ("it", "steps", "frames") or "." in pair["value"].rstrip("."))
+    )
+
+
+def _of_a_dict(text: str) -> Iterator[_Number]:
+    for is_python in (False, True):
         with suppress(ValueError, RecursionError, OverflowError):
+            spelling = (
+                re.sub(r"(?<=: )-?(nan|inf|True|False|None)\b", _json_word, text.replace("'", '"'))
+                if is_python
+                else text
+            )
             yield from list(_flattened(json.loads(spelling), ""))
             return
-    yield from ((pair["name"], _float(pair["value"])) for pair in _QUOTED_PAIR.finditer(text))
+    yield from (_Number(pair["name"], _float(pair["value"])) for pair in _QUOTED_PAIR.finditer(text))
 
 
 def _json_word(match: re.Match[str]) -> str:
     return {"nan": "NaN", "inf": match[0].replace("inf", "Infinity")}.get(match[1], "null")
 
 
-def _flattened(entries: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def _flattened(entries: dict[str, Any], prefix: str) -> Iterator[_Number]:
     for name, value in entries.items():
         if isinstance(value, dict):
             yield from _flattened(value, "" if name in ("metrics", "data") else f"{prefix}{name}/")
         elif type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(_NUMBER, value)):
-            yield (prefix + name)[:200], _float(value) if isinstance(value, str) else float(value)
+            yield _Number((prefix + name)[:200], _float(value) if isinstance(value, str) else float(value))
 
 
 def _float(text: str) -> float:
-    return float(text.replace(",", "") if re.fullmatch(_NUMBER, text) else text)
+    return float(text.replace(",", "") if "," in text and re.fullmatch(_NUMBER, text) else text)

@@ -15,12 +15,12 @@ from hpckit.results.lines import LONGEST_LINE, Reading, read_line
 from hpckit.results.series import Series, Table
 from hpckit.runs.logs import LogReader
 from hpckit.runs.run import CACHE_NAME, Run
-from hpckit.spec.outcomes import Metric
+from hpckit.spec.experiment import Experiment
 
 _NEW_ATTEMPT = re.compile(r"hpckit: (attempt [0-9]+ of|resumed, on)")
 # Far cheaper than reading a line, and true of every line that holds a metric.
 _MAY_HOLD_ONE = re.compile(
-    r"""[:=|](?<!\b\d\d:)[\s"'\x1b]*[-+.\dnNiIta\[A]|[eE]poch|[sS]tep|[iI]ter|pisode|pdate|atch"""
+    r"""[:=|](?<!\b\d\d:)[\s"'\x1b]{0,50}[-+.\dnNiIta\[A]|[eE]poch|[sS]tep|[iI]ter|pisode|pdate|atch"""
 )
 _WORTH_KEEPING = 256 * 1024  # bytes; less is read again faster than a file is written
 _END_OF_A_LOG = 64 * 1024
@@ -30,8 +30,9 @@ _MOST_READ_FOR_ONE_VALUE = 16 * 1024**2
 class LogScanner:
     """Follows one log."""
 
-    def __init__(self, path: Path, metric: Metric | None, offset: int = 0) -> None:
-        self.path, self.metric, self.offset, self.table = path, metric, offset, Table()
+    def __init__(self, path: Path, experiment: Experiment, offset: int = 0) -> None:
+        self.path, self.metric, self.offset, self.table = path, experiment.metric, offset, Table()
+        self._has_labels = "srun" in experiment.command_text or "job-name" in experiment.sbatch  # an sbatch script's
         self._unfinished = b""
 
     def advance(self) -> None:
@@ -52,14 +53,16 @@ class LogScanner:
         for line in block.decode(errors="replace").replace("\r", "\n").split("\n"):
             if "hpckit: " in line and _NEW_ATTEMPT.search(line):
                 self.table.restart()
-            elif (has_pattern or _MAY_HOLD_ONE.search(line)) and (reading := read_line(line, self.metric)):
+            elif (has_pattern or _MAY_HOLD_ONE.search(line)) and (
+                reading := read_line(line, self.metric, self._has_labels)
+            ):
                 self.table.add(reading, self.metric.name if self.metric else None)
 
 
 class Metrics:
     def __init__(self, run: Run) -> None:
         self.run, self._file = run, run.dir / CACHE_NAME
-        self._log = LogScanner(run.log, run.experiment.metric)
+        self._log = LogScanner(run.log, run.experiment)
         self._events, self._offsets = Table(), dict[str, int]()
         self._load()
 
@@ -79,6 +82,10 @@ class Metrics:
 
     def printed(self) -> dict[str, Series]:
         return self._log.table.series
+
+    def written(self) -> dict[str, Series]:
+        """What only the event files have."""
+        return {name: series for name, series in self.all().items() if series is not self.printed().get(name)}
 
     def all(self) -> dict[str, Series]:
         """A tag that several folders have is named after each. Of a name in both sources, the fuller series counts."""
@@ -123,7 +130,12 @@ class Metrics:
             tables.append({name: vars(s) | {"steps": len(s), "values": None} for name, s in table.series.items()})
             parts += [part.tobytes() for series in table.series.values() for part in (series.steps, series.values)]
         with suppress(OSError):
-            write_atomically(self._file, b"".join([json.dumps(head | {"tables": tables}).encode(), b"\n", *parts]))
+            write_atomically(
+                self._file,
+                b"".join(
+                    [json.dumps(head | {"tables": tables, "epoch": self._log.table.epoch}).encode(), b"\n", *parts]
+                ),
+            )
 
     def _load(self) -> None:
         with suppress(OSError, ValueError, KeyError, TypeError, EOFError), open(self._file, "rb") as file:
@@ -136,12 +148,13 @@ class Metrics:
                     for part in (series.steps, series.values):
                         part.fromfile(file, state["steps"])
                     vars(series).update(state, steps=series.steps, values=series.values)
+            tables[0].epoch = head["epoch"]
             self._log.offset, self._offsets, (self._log.table, self._events) = head["offset"], head["events"], tables
 
 
 def event_files(run: Run) -> list[Path]:
     """Not those that came with the code."""
-    code = run.dir.parent.parent / "code" / frozen["snapshot"] if (frozen := run.record["code"]) else None
+    code = run.storage / "code" / frozen["snapshot"] if (frozen := run.record["code"]) else None
     found = find_event_files(run.dir)
     return [p for p in found if not (code and p.is_relative_to(run.tree) and (code / p.relative_to(run.tree)).exists())]
 
@@ -152,7 +165,7 @@ def latest(run: Run, has_ended: bool) -> float | None:
     if not metric or not run.log.exists():
         return None
     size = run.log.stat().st_size
-    scanner = LogScanner(run.log, metric, LogReader(run.log, 200).offset if size > _END_OF_A_LOG else 0)
+    scanner = LogScanner(run.log, run.experiment, LogReader(run.log, 200).offset if size > _END_OF_A_LOG else 0)
     scanner.offset = scanner.offset if size - scanner.offset < _MOST_READ_FOR_ONE_VALUE else size
     scanner.advance()
     if has_ended:

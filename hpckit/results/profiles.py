@@ -53,6 +53,8 @@ class Profile(NamedTuple):
 
 
 def profile_files(run: Run, rank: int | None) -> tuple[str, list[Path]]:
+    if run.is_sweep:
+        raise InputError(f"Each trial has a profile of its own. Name one, such as {run.label}.0.")
     if not (kind := run.record.get("profiler")):
         raise InputError(f"{run.label} was not profiled. Try: hpckit rerun {run.label} --profile")
     files = sorted((run.dir / PROFILE_NAME).glob(f"*{_SUFFIXES[kind]}"), key=lambda path: (len(path.name), path.name))
@@ -65,7 +67,7 @@ def profile_files(run: Run, rank: int | None) -> tuple[str, list[Path]]:
 
 
 def read_profile(run: Run, rank: int | None) -> Profile:
-    """Times are summed over the ranks. Peaks of memory are not at one moment, so that of the first is taken."""
+    """Times are summed over the ranks. Peaks of memory are not at one moment, so the largest capture is taken."""
     kind, files = profile_files(run, rank)
     try:
         if kind == "cpu":

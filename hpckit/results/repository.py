@@ -57,6 +57,10 @@ class Repository:
 
         return f"{self._api.endpoint}/datasets/{self.name}/tree/main/{quote(entry.path)}"
 
+    @staticmethod
+    def takes(path: str) -> bool:
+        return ".cache" not in path.split("/") and not re.search("[\ud800-\udfff]", path)
+
     def entries(self) -> list[Entry]:
         """Oldest first."""
         commit = self._remote.newest_commit()
@@ -129,7 +133,7 @@ class Repository:
             batch.append(item)
             if item is files[-1] or len(batch) == _FILES_IN_A_COMMIT or sum(i.size for i in batch) > _BYTES_IN_A_COMMIT:
                 progress.status(f"uploading {describe_bytes(done)} of {describe_bytes(total)}")
-                commit = self._commit({f"{entry.path}/{i.path}": i.source for i in batch}, f"Add files of {entry.id}")
+                commit = self._add(entry, batch)
                 done, batch = done + sum(i.size for i in batch), []
         listed = [{"path": item.path, "size": item.size, "sha256": item.stamp, "link": item.link} for item in items]
         manifest = json.dumps({"format": FORMAT, **facts, "commit": commit, "files": listed}, indent=1)
@@ -141,6 +145,21 @@ class Repository:
             f"Complete {entry.id}",
         )
         return entry
+
+    def _add(self, entry: Entry, batch: Sequence[Item]) -> str:
+        """What the Hub has afterwards is compared with what was screened."""
+        by_path = {f"{entry.path}/{item.path}": item for item in batch}
+        states = {item.source: _state(item.source) for item in batch}
+        commit = self._commit({path: item.source for path, item in by_path.items()}, f"Add files of {entry.id}")
+        with self._remote.explained():
+            listed = self._api.get_paths_info(self.name, list(by_path), repo_type="dataset", revision=commit)
+        sizes = {file.path: getattr(file, "size", None) for file in listed}
+        for path, item in by_path.items():
+            if path not in sizes:
+                raise InputError(f"{self.name} did not take {item.path}. Check the repository's .gitignore.")
+            if sizes[path] != item.size or _state(item.source) != states[item.source]:
+                raise HpckitError(f"{item.path} changed during the upload. Push again once nothing writes to it.")
+        return commit
 
     def _commit(self, files: Mapping[str, str | bytes], message: str) -> str:
         operations = [hub.CommitOperationAdd(path, content) for path, content in files.items()]
@@ -156,3 +175,8 @@ class Repository:
                         raise
                     time.sleep(pauses.pop(0))
                     operations = [hub.CommitOperationAdd(path, content) for path, content in files.items()]
+
+
+def _state(path: str) -> tuple[int, int]:
+    status = Path(path).stat()
+    return status.st_size, status.st_mtime_ns

@@ -8,7 +8,7 @@ from pathlib import Path
 
 _BLOCK = 4 * 1024**2
 _KEY_FILE = re.compile(
-    r"(.*/)?(id_(rsa|ecdsa|ed25519)|\.netrc|\.git-credentials|\.pypirc|credentials(\.json)?|(stored_)?tokens?|.*\.pem)"
+    r"(.*/)?(id_(rsa|ecdsa|ed25519)|\.netrc|\.git-credentials|\.pypirc|credentials(\.json)?|.*\.pem)"
 )
 # Tokens that tell themselves by their look. Each starts with plain text, which is what makes a search fast.
 _TOKENS = (
@@ -18,13 +18,19 @@ _TOKENS = (
     rb"wandb_v1_\w{60,100}",
     rb"sk-(?:proj|ant)-[\w-]{40,200}",
 )
+# What follows such a label is one too, as in the output of `env`. The group is what is kept of a match.
+_LABELLED = tuple(
+    rb"""(%s["']?(?:=|: )["']?)(?=[\w+/.-]{0,200}\d)[\w+/.-]{12,200}""" % n
+    for n in (b"_KEY", b"_TOKEN", b"_SECRET", b"PASSWORD")
+)
+_LABELLED += (rb"(://[\w.%-]{1,60}:)[^\s/@\[]{4,200}(?=@\w)",)
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,12}PRIVATE KEY-----")
 
 
 class Screen:
     def __init__(self, secrets: Mapping[str, str]) -> None:
         known = sorted(map(os.fsencode, secrets.values()), key=len, reverse=True)
-        self._patterns = [re.compile(pattern) for pattern in (*map(re.escape, known), *_TOKENS)]
+        self._patterns = [re.compile(pattern) for pattern in (*map(re.escape, known), *_TOKENS, *_LABELLED)]
         self._overlap = max([300, *map(len, known)])
 
     def digest(self, name: str, path: Path) -> str | None:
@@ -53,7 +59,7 @@ class Screen:
 
     def _masked(self, text: bytes) -> bytes:
         for pattern in self._patterns:
-            text = pattern.sub(b"[secret]", text)
+            text = pattern.sub(rb"\1[secret]" if pattern.groups else b"[secret]", text)
         return text
 
 

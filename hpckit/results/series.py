@@ -22,6 +22,8 @@ class Series:
         # For a program that counts its steps from the start in each epoch.
         self.offset, self.last_step, self.last_epoch = 0.0, -math.inf, -math.inf
         self.epoch_offsets: dict[str, float] = {}
+        self.length = 0.0
+        self.unit: float | None = None  # of the first value that had one. A program may print 950ms, then 1.1s
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -51,10 +53,10 @@ class Series:
         if epoch is not None and str(epoch) in self.epoch_offsets:
             self.offset = self.epoch_offsets[str(epoch)]
         elif self._starts_again(step, reading):
-            self.offset += self.last_step + (step == 0)
+            self.offset += max(self.last_step + (step == 0), self.length)
         if epoch is not None and epoch.is_integer() and len(self.epoch_offsets) < MAX_NAMES:
             self.epoch_offsets[str(epoch)] = self.offset
-        self.last_step, self.last_epoch = step, self.last_epoch if epoch is None else epoch
+        self.length, self.last_step, self.last_epoch = reading.length, step, self.last_epoch if epoch is None else epoch
         return step + self.offset
 
     def _starts_again(self, step: float, reading: Reading) -> bool:
@@ -82,9 +84,14 @@ class Table:
 
     def __init__(self) -> None:
         self.series: dict[str, Series] = {}
+        self.epoch: float | None = None  # from a line of its own
         self._room = 0
 
     def add(self, reading: Reading, wanted: str | None = None) -> None:
+        if not reading.values:
+            self.epoch = reading.epoch if reading.step is None else self.epoch
+        elif reading.epoch is None and reading.step is not None and not reading.is_bar and self.epoch is not None:
+            reading = reading._replace(epoch=self.epoch)
         for name, value in reading.values.items():
             series = self.series.get(name)
             if series is None and len(self.series) >= MAX_NAMES and name != wanted:
@@ -93,12 +100,16 @@ class Table:
                 series = self.series[name] = Series()
                 series.rank = reading.rank
             if reading.rank == series.rank:
+                if unit := reading.units.get(name):
+                    series.unit = series.unit or unit
+                    value = value if unit == series.unit else float(f"{value * unit / series.unit:.9g}")
                 series.add(series.step_of(reading), value)
         self._room -= len(reading.values)
         if self._room < 0:
             self._make_room()
 
     def restart(self, prefix: str = "") -> None:
+        self.epoch = None
         for name, series in self.series.items():
             series.may_go_back |= name.startswith(prefix)
 

@@ -2,7 +2,7 @@
 
 The script notes `start JOB NODES`, `signal NAME` and `exit CODE`. Under `requeue` it adds `pause CAUSE`, or
 `unfinished REASON` if it gets no further attempt. The local scheduler adds `wait REASON` and `end STATE [REASON]`, and
-`hpckit cancel` adds `cancel USER`. A push adds `pushed REPO`, and a debug session `ready ...` and `idle SECONDS`.
+`hpckit cancel` adds `cancel USER`. A push adds `pushing` and `pushed`, and a debug session `ready ...` and `idle SECONDS`.
  A task of an array ends its lines with `task=INDEX:ITS_OWN_JOB_ID`.
 """
 

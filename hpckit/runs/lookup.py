@@ -1,5 +1,6 @@
 """From what the user typed to one run."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def find_run(store: Store, typed: str | None) -> Run:
         matches = _open(store, typed) + _newest_named(store, typed)
     if typed.isascii() and typed.isdecimal():
         matches += [run for run in store.load(store.ids(), _ignore) if typed in run.all_job_ids]
+    if not matches and (trial := re.fullmatch(r"(.+)\.([0-9]{1,9})", typed)):
+        matches = _trials_numbered(int(trial[2]), _open(store, trial[1]) + _newest_named(store, trial[1]))
     by_id = {run.id: run for run in matches}
     if len(by_id) > 1:
         choices = " or ".join(shlex.quote(str(run.dir) if run.id == typed else run.id) for run in by_id.values())
@@ -42,6 +45,17 @@ def find_run(store: Store, typed: str | None) -> Run:
 def _open(store: Store, run_id: str) -> list[Run]:
     folder = store.runs / run_id
     return [Run.load(folder)] if len(run_id) < 200 and (folder / RECORD_NAME).is_file() else []
+
+
+def _trials_numbered(number: int, runs: list[Run]) -> list[Run]:
+    from hpckit.runs.trials import Trial, Trials
+
+    found: list[Run] = []
+    for trials in (Trials(run) for run in runs if run.is_sweep):
+        if number >= trials.spec.size:
+            raise InputError(f"{trials.sweep.label} has trials 0 to {trials.spec.size - 1}.")
+        found.append(Trial(trials, number))
+    return found
 
 
 def _newest_named(store: Store, name: str) -> list[Run]:

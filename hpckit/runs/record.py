@@ -47,6 +47,18 @@ class Session(TypedDict):
     idle: int  # seconds after which it ends by itself; 0 for never
 
 
+class Layout(TypedDict):
+    """What makes a run a sweep."""
+
+    job: dict[str, Any]  # the experiment that each job asks the scheduler for. The record's own is one trial's
+    workers: int  # jobs
+    slots: int  # trials at once in a job
+    parallel: int  # trials at once in all
+    array_size: int
+    is_shared: bool  # a job takes whichever trial is next. Else job N has trial N
+    again: list[int] | None  # the trials that a resumed sweep runs
+
+
 class Record(TypedDict):
     format: int
     uuid: str
@@ -72,6 +84,8 @@ class Record(TypedDict):
     after: list[str]
     provisions: Provisions | None
     earlier: Earlier | None
+    layout: Layout | None
+    sweeps: list[str]  # of --sweep
     profiler: str | None  # `cpu`, `line` or `memory`
     session: Session | None
     request: str | None  # the call from another machine that submitted it

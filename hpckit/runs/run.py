@@ -26,12 +26,16 @@ OWN_SCRIPT_NAME = "hpckit-script"
 STOP_NAME = "hpckit-stop"
 DONE_NAME = "hpckit-done"
 KEYS_NAME = "hpckit-keys"
+JOURNAL_NAME = "hpckit-trials"
+TRIAL_SCRIPT_NAME = "hpckit-trial.sh"
+TRIALS_NAME = "trials"
+CALLS_NAME = "hpckit-calls.zip"
 CACHE_NAME = "hpckit-metrics-read"
 PROFILE_NAME = "hpckit-profile"
 USAGE_PREFIX = "hpckit-usage-"
 OWN_NAMES = re.compile(
     r"work|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|thawed|launch\.sh|ending|failed"
-    r"|keys|metrics-read|metrics\.json|experiment\.yaml|usage-.*)"
+    r"|keys|cancel|trials|trial\.sh|metrics-read|metrics\.json|experiment\.yaml|usage-.*)"
 )
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
@@ -39,6 +43,8 @@ _IN_FLIGHT = 10  # seconds for which the sbatch of a killed submit may still get
 
 
 class Run:
+    sweep: "Run | None" = None  # that a trial belongs to
+
     def __init__(self, folder: Path, record: Record) -> None:
         self.dir, self.record = folder, record
         self.id = folder.name
@@ -68,6 +74,19 @@ class Run:
     def label(self) -> str:
         """The id as the user is to see it: to a caller on another machine, with this host's name in front."""
         return caller.qualified(self.id)
+
+    @property
+    def storage(self) -> Path:
+        return self.dir.parent.parent
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.record.get("layout"))
+
+    @property
+    def job_experiment(self) -> Experiment:
+        """What the scheduler is asked for."""
+        return Experiment.from_json(layout["job"]) if (layout := self.record.get("layout")) else self.experiment
 
     @property
     def is_session(self) -> bool:
@@ -122,6 +141,8 @@ class Run:
 
     @property
     def workdir(self) -> Path:
+        if self.is_sweep:
+            return self.dir / TRIALS_NAME
         if self.is_session:
             return self.source.folder
         return self.start_dir if self.batch else self.tree / self.source.subfolder
@@ -153,7 +174,9 @@ class Run:
         earlier = self.record.get("earlier")
         stored = earlier["attempts"] if earlier else []
         attempts = [Attempt(**{key: attempt[key] for key in Attempt._fields}) for attempt in stored]
-        if self.record["experiment"].get("requeue"):  # for other runs, `ps` need not read this file
+        if (
+            self.record["experiment"].get("requeue") and not self.is_sweep
+        ):  # for other runs, `ps` need not read this file
             events = self.events()
             attempts += events.restarted(is_waiting=not status.started)
             if events.is_paused:

@@ -15,6 +15,7 @@ FINISHED_STATES = frozenset(
         "BOOT_FAIL",
         "DEADLINE",
         "REVOKED",
+        "PRUNED",  # a trial that was stopped early
     }
 )
 
@@ -30,6 +31,7 @@ class Status(NamedTuple):
     cause: str | None = None  # of an end other than COMPLETED, as `why` names it
     error: str | None = None  # the class of the exception, if that was the cause
     metric: str | None = None  # its last value, as text because JSON has no NaN
+    trials: dict[str, int] | None = None  # a sweep's, by state
 
     @property
     def finished(self) -> bool:

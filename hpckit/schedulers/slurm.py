@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from hpckit.errors import HpckitError, InputError
 from hpckit.runs.run import Run
-from hpckit.runs.status import NOT_SUBMITTED, Status
+from hpckit.runs.status import FINISHED_STATES, NOT_SUBMITTED, Status
 from hpckit.runs.store import Warn
 from hpckit.schedulers.base import Launch, Unconfirmed
 from hpckit.schedulers.environment import job_environment
@@ -34,6 +34,7 @@ class SlurmScheduler:
         self.warn = warn
         self.cluster = cluster_name()
         self._unverified: dict[str, str] = {}  # by run id: why its job id cannot be trusted right now
+        self._live_ids: dict[str, list[str]] = {}  # of a sweep, whose earlier arrays may be long gone
 
     def check(self, experiment: Experiment, problems: Problems) -> Experiment:
         # sbatch lets these overrule the script. Some sites have users set the account so, and that one fills a gap.
@@ -67,13 +68,28 @@ class SlurmScheduler:
         return read_trial(reply)
 
     def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
+        if not run.is_sweep:
+            return self._send(run, launch, interrupted)
+        from hpckit.schedulers.arrays import submit_arrays
+
+        def send(tasks: str, earlier: str | None, first: int) -> None:
+            self._send(
+                run, launch._replace(options={**launch.options, "array": tasks}), interrupted, earlier, str(first)
+            )
+
+        return submit_arrays(run, send, self.warn)
+
+    def _send(
+        self, run: Run, launch: Launch, interrupted: threading.Event, earlier: str | None = None, *words: str
+    ) -> None:
         options = run.experiment.sbatch
         arguments = ["--hold"] if launch.hold else []
         if "comment" not in options:  # some sites give comments a meaning, so the user's own stays as it is
             arguments.append(f"--comment={tag(run)}")
-        if launch.after:
-            conditions = [options.get("dependency"), "afterok:" + ":".join(str(r.job_id) for r in launch.after)]
-            arguments += [f"--dependency={','.join(str(c) for c in conditions if c)}", "--kill-on-invalid-dep=yes"]
+        awaited = ":".join(job_id for other in launch.after for job_id in other.record["job_ids"])
+        if conditions := [f"afterok:{awaited}"] * bool(awaited) + [f"afterany:{earlier}"] * bool(earlier):
+            conditions += [str(options["dependency"])] if options.get("dependency") else []
+            arguments += [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"]
         sent_to = options.get("clusters") or os.environ.get("SLURM_CLUSTERS")
         if sent_to:
             run.record["sent_to"] = str(sent_to)
@@ -82,9 +98,9 @@ class SlurmScheduler:
             asked = {"job-name": run.record["name"], **options_for(run.experiment, launch.site), "chdir": str(run.dir)}
             reply = salloc(asked, arguments, run.script, run.log, job_environment(launch.secrets) | _routing())
         else:
-            reply = _sbatch([*arguments, str(run.script)], launch, launch.secrets, interrupted)
+            reply = _sbatch([*arguments, str(run.script), *words], launch, launch.secrets, interrupted)
         job_id, named = reply.job or (self._search(run, reply, interrupted), run.record["sent_to"])
-        run.record["job_ids"] = [job_id]
+        run.record["job_ids"].append(job_id)
         run.record["sent_to"] = None if named == self.cluster else named
         try:
             run.save()
@@ -104,7 +120,8 @@ class SlurmScheduler:
         for pause in _PAUSES_BETWEEN_SEARCHES:
             time.sleep(pause)
             try:
-                for job in matches([run], jobs.my_jobs(run.record["sent_to"])).get(run.id, [])[:1]:
+                found = matches([run], jobs.my_jobs(run.record["sent_to"])).get(run.id, [])
+                for job in [job for job in found if job.id not in run.record["job_ids"]][:1]:
                     # Slurm keeps a record of some of the jobs that it refuses.
                     if not (reply.refused and job.state == "FAILED" and not job.nodes):
                         return job.id
@@ -113,11 +130,11 @@ class SlurmScheduler:
                 failure = error
             if reply.refused or interrupted.is_set():
                 break
-        if start := run.events().get("start"):
+        if not run.job_id and (start := run.events().get("start")):
             return start.words[0]
         if reply.refused:
             raise _refusal(reply)
-        if failure or not run.withdraw():
+        if failure or run.job_id or not run.withdraw():
             raise Unconfirmed(
                 f"{reply.messages}\nSlurm did not say whether it queued {run.id}. "
                 "Do not submit it again yet: `hpckit ps` finds out once Slurm answers."
@@ -145,12 +162,14 @@ class SlurmScheduler:
             self._unverified |= {run.id: f"Slurm does not answer: {error}" for run in runs}
             return {}
         statuses = matched_statuses(runs, remembered)
+        for run_id, tasks in matches([run for run in runs if run.is_sweep], remembered).items():
+            self._live_ids[run_id] = list(dict.fromkeys(job.id for job in tasks if job.state not in FINISHED_STATES))
         forgotten = [run for run in runs if run.id not in statuses]
         for run in forgotten:
             self._unverified[run.id] = "Slurm does not have its job"
             if not run.job_id and (start := run.events().get("start")):
-                adopt(run, start.words[0])
-        if ids := [run.job_id for run in forgotten if run.job_id]:
+                adopt(run, [start.words[0]])
+        if ids := [job_id for run in forgotten for job_id in run.record["job_ids"]]:
             try:
                 accounted = matched_statuses(forgotten, jobs.accounted_jobs(ids, cluster))
             except SlurmError as error:
@@ -166,7 +185,7 @@ class SlurmScheduler:
             if len(statuses := matched_statuses(runs, jobs.my_jobs(None))) == len(runs):
                 for run in runs:
                     run.record["sent_to"] = None
-                    adopt(run, str(run.job_id))
+                    adopt(run, run.record["job_ids"])
                 return statuses
         return {}
 
@@ -182,7 +201,7 @@ class SlurmScheduler:
     def _control(self, action: Callable[[list[str], str | None], None], done: str, runs: Sequence[Run]) -> None:
         # An id that Slurm has not just confirmed may belong to some other job by now.
         for cluster, group in _by_cluster(run for run in runs if run.id not in self._unverified).items():
-            action([str(run.job_id) for run in group], cluster)
+            action([job_id for run in group for job_id in self._live_ids.get(run.id, run.record["job_ids"])], cluster)
         if failed := [
             f"{run.id} was not {done}: {self._unverified[run.id]}." for run in runs if run.id in self._unverified
         ]:

@@ -30,14 +30,16 @@ def matches(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, list[Job]]:
         folder, earliest = jobs.comparable_path(str(run.start_dir)), run.record["created"] - _CLOCK_SLACK
         untagged = [
             job
-            for job in by_mark.get(run.job_id or str(run.script), [])
+            for mark in run.record["job_ids"] or [str(run.script)]
+            for job in by_mark.get(mark, [])
             if jobs.comparable_path(job.workdir) == folder
             and (job.submitted or 0) > earliest
             and (run.job_id or job.id not in run.all_job_ids)
         ]
         if mine := by_mark.get(tag(run)) or untagged:
             job_id = run.job_id if any(job.id == run.job_id for job in mine) else mine[-1].id
-            found[run.id] = list({job.task: job for job in mine if job.id == job_id}.values())  # the last attempts
+            own = (job for job in mine if job.id == job_id or run.is_sweep)
+            found[run.id] = list({(job.id, job.task): job for job in own}.values())  # the last attempts
     return found
 
 
@@ -45,8 +47,10 @@ def matched_statuses(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, Sta
     found, statuses = matches(runs, known), {}
     for run in runs:
         if tasks := found.get(run.id):
-            if tasks[0].id != run.job_id:  # the submit was killed before it could record the id
-                adopt(run, tasks[0].id)
+            if missing := sorted({job.id for job in tasks}.difference(run.record["job_ids"]), key=int):
+                adopt(
+                    run, run.record["job_ids"] * run.is_sweep + missing
+                )  # the submit was killed before it recorded them
             statuses[run.id] = _status(run, _as_one(tasks), {job.task for job in tasks})
     return statuses
 
@@ -61,10 +65,10 @@ def _as_one(tasks: Sequence[Job]) -> Job:
     return min(tasks, key=rank)._replace(started=started, ended=max(job.ended or 0 for job in tasks) or None)
 
 
-def adopt(run: Run, job_id: str) -> None:
+def adopt(run: Run, job_ids: list[str]) -> None:
     if run.was_resumed_since():
         return
-    run.record["job_ids"] = [job_id]
+    run.record["job_ids"] = job_ids
     with suppress(OSError):
         run.save()
 
@@ -98,7 +102,7 @@ def own_account(run: Run, is_forgotten: bool) -> Status:
     events = run.events()
     if not run.job_id and not events.get("start"):
         return UNCONFIRMED
-    if run.batch and not is_forgotten:  # such a script may have further tasks, or requeue itself
+    if (run.batch or run.is_sweep) and not is_forgotten:  # it may have further tasks, or requeue itself
         return events.status("RUNNING" if events.get("start") else "PENDING")
     if (events.exit_code == 0 and not events.get("signal")) or events.is_paused or events.get("unfinished"):
         return events.status()

@@ -21,6 +21,7 @@ from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, resolve_path
 from hpckit.spec.project import TREE_NAME, Source
 from hpckit.spec.site import Site
+from hpckit.spec.sweep import Param
 
 # What shellcheck takes for a slip, though it is quoted on purpose: typographic quotes, and a leading tilde.
 _TEXT_ALARMS = {"SC1111": "[\u201c\u201d\u2033\u2036]", "SC2088": "^~/"}
@@ -51,6 +52,9 @@ def render_standalone(experiment: Experiment, source: Source, site: Site) -> str
     named = {} if _is_named_after_the_clone(experiment, source) else {"job-name": experiment.name}
     # Slurm's own log, slurm-JOBID.out, is the only relative one that survives a `%` in the name of a folder.
     values = _values(experiment, source, site, None, None) | {"prepared": prepared_for(experiment, source)}
+    if sweep := experiment.sweep:
+        named["array"] = f"0-{sweep.size - 1}" + (f"%{sweep.parallel}" if sweep.parallel else "")
+        values |= {"grid": _grid(experiment), "swept": sweep.names}
     return _fill("job.sh.j2", values | {"directives": as_directives({**named, **options_for(experiment, site)})})
 
 
@@ -61,6 +65,39 @@ def render_submitted(experiment: Experiment, source: Source, site: Site, run: Ru
         places["open-mode"] = "append"
     directives = as_directives({"job-name": experiment.name, **options_for(experiment, site), **places})
     return _fill("job.sh.j2", _values(experiment, source, site, run, run.staged) | {"directives": directives})
+
+
+def render_worker(job: Experiment, site: Site, run: RunPaths) -> str:
+    own: dict[str, str | bool] = {"requeue": True, "open-mode": "append"}
+    options = {name: value for name, value in (options_for(job, site) | own).items() if name != "no-requeue"}
+    options |= {"chdir": str(run.dir), "output": literal_pattern(str(run.log))}
+    options = {name: value for name, value in options.items() if name != "requeue" or "no-requeue" not in site.omit}
+    return _fill(
+        "worker.sh.j2",
+        {"run": run, "python": sys.executable, "directives": as_directives({"job-name": job.name, **options})},
+    )
+
+
+def render_trial(experiment: Experiment, source: Source, site: Site, run: RunPaths, slots: int) -> str:
+    """The worker gives it its id, folder and values, warns it and restarts it."""
+    alone = replace(experiment, requeue=None, warn=experiment.warning, results=None)
+    values = _values(alone, source, site, run._replace(is_resumed=False), run.staged)
+    swept = experiment.sweep.names if experiment.sweep else []
+    return _fill("job.sh.j2", values | {"directives": [], "is_trial": True, "swept": swept, "is_packed": slots > 1})
+
+
+def _grid(experiment: Experiment) -> list[tuple[str, Param, int]]:
+    """Each var with its values, and for how many trials in a row it keeps one."""
+    if not (sweep := experiment.sweep):
+        return []
+    found, stride = list[tuple[str, Param, int]](), 1
+    for name, param in reversed(list(sweep.params.items())):
+        found.insert(0, (name, param, stride))
+        stride *= param.size
+    listed = (name for name in sweep.names if name not in sweep.params)
+    return [
+        (n, Param("choice", [c.get(n, experiment.vars[n]) for c in sweep.combinations]), stride) for n in listed
+    ] + found
 
 
 def render_session(experiment: Experiment, source: Source, site: Site, run: RunPaths, idle: int) -> str:
@@ -104,7 +141,8 @@ def render_wrapper(
     """The script that starts an existing one."""
     values = {"id": folder.name, "dir": folder, "events_name": events_name, "header": header, "command": command}
     return _fill(
-        "existing.sh.j2", {**values, **batch, "runtime": runtime, "python": sys.executable, "profiler": profiler}
+        "existing.sh.j2",
+        {**values, **batch, "runtime": runtime, "python": sys.executable, "profiler": profiler, "is_packed": False},
     )
 
 
@@ -141,6 +179,10 @@ def _values(
     return dict(  # noqa: C408
         staged=staged,
         prepared=None,
+        is_trial=False,
+        is_packed=False,
+        swept=(),
+        grid=(),
         is_built=is_built,
         is_shipped=experiment.conda in SHIPPED,
         exp=experiment,

@@ -23,7 +23,7 @@ from hpckit.slurm.site import cluster_name
 
 CACHE_SECONDS = 600
 _CONFIG_KEYS: tuple[str, ...] = ("ClusterName", "AccountingStorageEnforce", "AccountingStorageType", "JobSubmitPlugins")
-_CONFIG_KEYS += ("CliFilterPlugins", "SLURM_VERSION")
+_CONFIG_KEYS += ("CliFilterPlugins", "SLURM_VERSION", "MaxArraySize", "MaxJobCount")
 
 
 class Shape(NamedTuple):

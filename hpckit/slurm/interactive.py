@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hpckit.slurm.commands import SlurmError
+from hpckit.slurm.commands import SlurmError, call
 from hpckit.slurm.sbatch import TIMEOUT, Reply, read_reply
 
 _ONLY_FOR_SBATCH = {"no-requeue", "requeue", "open-mode", "export", "export-file", "input", "propagate"}
@@ -50,6 +50,17 @@ def salloc(
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
     return Reply(None, "salloc gave no answer.", refused=False, unreachable=False)
+
+
+def start_sentinel() -> "subprocess.Popen[bytes] | None":
+    """Slurm announces preemption only to job steps. This one does nothing but end with 0 when it is told."""
+    with suppress(SlurmError, OSError):
+        if not re.search(r" 2[01]\.", call("srun", "--version")):  # there it would keep a CPU from other steps
+            step = ["srun", "--job-name=hpckit", "--overlap", "-N1", "-n1", "--mem=0", "--gres=none", "--export=ALL"]
+            variables = {name: text for name, text in os.environ.items() if not name.startswith("SLURM_GPUS")}
+            idle, quiet = 'trap "kill \\$!; exit 0" TERM USR1; sleep 999d & wait', subprocess.DEVNULL
+            return subprocess.Popen([*step, "bash", "-c", idle], env=variables, stdin=quiet, stdout=quiet, stderr=quiet)
+    return None
 
 
 def srun_inside(job_id: str, cluster: str | None, node: str | None, *options: str) -> list[str]:

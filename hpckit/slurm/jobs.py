@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from hpckit.slurm.commands import SlurmError, call
+from hpckit.spec.problems import BadValue
+from hpckit.spec.units import parse_duration
 
 SEPARATOR = "\x1f"  # Slurm does not escape `|` in a folder's name or a comment
 _NOTHING = ("", "(null)", "None", "None assigned", "N/A", "Unknown")
@@ -47,6 +50,18 @@ def accounted_jobs(ids: Iterable[str], cluster: str | None) -> list[Job]:
             return []
         raise
     return sorted(read_jobs(output), key=lambda job: job.submitted or 0)
+
+
+def count_queued() -> int:
+    """Each task of an array counts toward a limit on submitted jobs."""
+    return len(call("squeue", "--me", "--all", "--array", "--noheader", "--format=%i").split())
+
+
+def seconds_left(job_id: str) -> int | None:
+    """None if it has no limit."""
+    with suppress(BadValue):
+        return parse_duration(call("squeue", "--noheader", f"--jobs={job_id}", "--format=%L")) or None
+    return None
 
 
 def is_accounting_off(error: SlurmError) -> bool:

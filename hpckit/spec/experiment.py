@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hpckit.spec.outcomes import Metric, Results
 from hpckit.spec.problems import BadValue
 from hpckit.spec.repos import Repo
+from hpckit.spec.sweep import Sweep
 from hpckit.spec.units import Gpus
 
 LOCAL = "local"
@@ -57,6 +58,7 @@ class Experiment:
     warn: Notice | None = None  # as it was set: see `warning`
     metric: Metric | None = None
     results: Results | None = None
+    sweep: Sweep | None = None
     # FILE:LINE or the flag, by key, for messages. An entry of a mapping has a key like `vars.lr`.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -95,6 +97,7 @@ class Experiment:
         values |= {
             key: value._asdict() for key, value in values.items() if isinstance(value, Gpus | Notice | Metric | Results)
         }
+        values["sweep"] = self.sweep and self.sweep.to_json()
         values |= {key: [repo._asdict() for repo in values[key]] or None for key in ("models", "datasets")}
         return {key: value for key, value in values.items() if value not in (None, {}, ())} | (
             {"inputs": []} if self.inputs == () else {}
@@ -108,6 +111,7 @@ class Experiment:
         kinds: dict[str, Any] = {"gpus": Gpus, "warn": Notice, "metric": Metric, "results": Results}
         for key in kinds.keys() & values.keys():
             values[key] = kinds[key](**{name: values[key][name] for name in kinds[key]._fields if name in values[key]})
+        values |= {"sweep": Sweep.from_json(values["sweep"])} if "sweep" in values else {}
         values |= {key: tuple(map(Repo.from_json, values.get(key, ()))) for key in ("models", "datasets")}
         return cls(**values)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hpckit.errors import InputError
 from hpckit.files import for_display
-from hpckit.spec import sbatch_options, training, values
+from hpckit.spec import sbatch_options, sweep, training, values
 from hpckit.spec.config import Defaults, project_defaults
 from hpckit.spec.experiment import VARIABLE, Experiment
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
@@ -24,10 +24,12 @@ class Overrides(NamedTuple):
 
     keys: Mapping[str, str] = {}  # by the experiment's key, which is also the flag's name
     assignments: Sequence[str] = ()  # VAR=VALUE
+    sweeps: Sequence[str] = ()  # VAR=VALUES
+    parallel: int | None = None
 
 
 def load_file(
-    path: Path, overrides: Overrides, problems: Problems, defaults: Sequence[Defaults] = ()
+    path: Path, overrides: Overrides, problems: Problems, defaults: Sequence[Defaults] = (), needs_run: bool = True
 ) -> tuple[Experiment, Source]:
     """Read an experiment file. `defaults` are the personal ones, which `render` leaves out.
 
@@ -37,7 +39,7 @@ def load_file(
     source = locate(file.parent, file)
     layers = _default_layers(source, defaults, problems)
     layers += _FileChain(source.folder, problems).read(file)
-    if not any("run" in layer for layer in layers):
+    if needs_run and not any("run" in layer for layer in layers):
         problems.add(f"{for_display(file)}:1", "`run` is missing. Add the command, as in `run: python train.py`.")
     stem = source.folder.name if file.stem == "exp" else file.stem
     named = {"name": Setting(values.name_from(stem), ""), "file": Setting(None, for_display(file))}
@@ -137,6 +139,7 @@ def _combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> E
     merged: Layer = {}
     for layer in (*layers, read_layer(flags, ".", problems)):
         _merge(merged, layer, problems)
+    _add_sweep(merged, overrides, problems)
     for assignment in overrides.assignments:
         with problems.at("-s"):
             merged |= _assigned(assignment, merged)
@@ -173,6 +176,38 @@ def _merge(merged: Layer, layer: Layer, problems: Problems) -> None:
             problems.add(where, f"`{first}` and `{second}` cannot be used together. {fix}")
         else:
             del merged[second if first in layer else first]
+
+
+def _add_sweep(merged: Layer, overrides: Overrides, problems: Problems) -> None:
+    """--sweep adds or replaces a param, and -s pins one. Each that is left declares a var."""
+    swept, where = merged.get("sweep") or Setting(None, "")
+    if not (swept or overrides.sweeps or overrides.parallel):
+        return
+    swept, where = swept or sweep.Sweep(), where if swept else "--sweep"
+    pinned = {assignment.partition("=")[0] for assignment in overrides.assignments}
+    added: dict[str, sweep.Param] = {}
+    for typed in overrides.sweeps:
+        with problems.at("--sweep"):
+            name, param = sweep.read_flag(typed)
+            if name in added or name in pinned:
+                raise BadValue(f"{name} is given twice. Give all its values in one --sweep.")
+            added[name] = param
+    defaults = {key.removeprefix("vars."): setting.value for key, setting in merged.items() if key.startswith("vars.")}
+    had_names, swept = swept.names, swept.without({*added}).with_params(added)
+    for name in swept.names:  # the first value stands for all, where only one can
+        first = (
+            swept.params[name].at(0) if name in swept.params else next(c[name] for c in swept.combinations if name in c)
+        )
+        merged.setdefault(f"vars.{name}", Setting(first, where))
+    swept = swept.without(pinned)._replace(parallel=overrides.parallel or swept.parallel)
+    merged["sweep"] = Setting(None, where)
+    with problems.at(where):
+        if swept.names:
+            metric = merged["metric"].value if "metric" in merged else None
+            sweep.check(swept, bool(metric and metric.goal), defaults)
+            merged["sweep"] = Setting(swept, where)
+        elif not (had_names or overrides.sweeps):
+            raise BadValue("there is nothing to sweep. Add `params`, or --sweep seed=0..4.")
 
 
 def _assigned(assignment: str, merged: Layer) -> Layer:

@@ -22,7 +22,7 @@ _MANAGED = {
     "error": "hpckit sends errors to the log",
     "chdir": "hpckit sets the working folder",
     "wrap": "the command goes under `run`",
-    "array": "hpckit tracks one job for each run",
+    "array": "for many jobs, use `sweep`",
     "no-requeue": "hpckit sets it already",
     "wait": "use `hpckit submit --wait`",
     "test-only": "use `hpckit submit --dry-run`",

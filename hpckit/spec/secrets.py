@@ -18,7 +18,7 @@ from hpckit.spec.text import read_text
 
 HUB_TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 NO_TOKEN = "Pushing results needs a token that may write. Export HF_TOKEN, add it to .env, or run `hf auth login`."
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD|PASSWD)$|_KEY$")
 # A shorter value, such as `1` or `admin`, turns up in other text by chance.
 MIN_SEARCHED_LENGTH = 8
 
@@ -67,13 +67,25 @@ def hub_token(source: Source) -> str | None:
     return None
 
 
-def likely_secrets(source: Source, certain: Mapping[str, str]) -> dict[str, str]:
+def secret_names(experiment: Experiment) -> list[str]:
+    """The declared ones, and variables that the command uses and that are named like one."""
+    text = " ".join([experiment.command_text, *experiment.env.values()])
+    used = (name for name in re.findall(r"\$\{?(\w+)", text) if _SECRET_NAME.search(name) and f"{name}=" not in text)
+    own = {*experiment.vars, *experiment.env}
+    return list(
+        dict.fromkeys([*experiment.secrets, *(name for name in used if name not in own and name != "HF_TOKEN")])
+    )
+
+
+def likely_secrets(source: Source, certain: Mapping[str, str], experiment: Experiment) -> dict[str, str]:
     """With those variables and entries of `.env` that are named like one."""
-    given = [os.environ, caller.current.secrets if caller.current else {}]
+    given = [os.environ, experiment.vars, experiment.env, caller.current.secrets if caller.current else {}]
     for file in dict.fromkeys((source.folder / ".env", source.project / ".env")):
         given += [_read_dotenv(file)[0]] if os.path.isfile(file) else []
     named = [(name, value) for entries in given for name, value in entries.items() if _SECRET_NAME.search(name)]
-    found = {f"{name} {index}": value for index, (name, value) in enumerate(named) if not value.startswith(("/", "~"))}
+    found = {
+        f"{name} {index}": value for index, (name, value) in enumerate(named) if not value.startswith(("/", "~", "$"))
+    }
     return searchable(found | dict(certain))
 
 

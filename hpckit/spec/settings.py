@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hpckit.spec import env_files, outcomes, repos, sbatch_options, training, units, values
+from hpckit.spec import env_files, outcomes, repos, sbatch_options, sweep, training, units, values
 from hpckit.spec.experiment import is_path, is_rooted
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
 from hpckit.spec.yamltree import Node
@@ -18,7 +18,7 @@ class Setting(NamedTuple):
 Layer = dict[str, Setting]  # An entry of a mapping has a key like `vars.lr`, so layers merge entry by entry.
 
 MAPPINGS = ("vars", "env", "sbatch")
-_NOT_YET = ("pip", "sweep")
+_NOT_YET = ("pip",)
 _ALIASES = {"gpu": "gpus"}
 # What other tools call the same thing.
 _FOREIGN = {
@@ -64,6 +64,7 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "warn": training.warn,
     "metric": outcomes.metric,
     "results": outcomes.results,
+    "sweep": sweep.read_sweep,
 }
 KEYS = (*_READERS, *MAPPINGS, "extends")
 

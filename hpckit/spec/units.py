@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hpckit.spec.problems import BadValue, shown
 
 MAX_GPUS_PER_NODE = 256
+MAX_TRIALS_ON_A_GPU = 100
 # A bare number means megabytes to Slurm. Up to here it is far more likely that gigabytes were meant.
 LARGEST_DOUBTFUL_MEM = 256
 
@@ -27,6 +28,7 @@ _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024 * 1024}
 class Gpus(NamedTuple):
     number: int
     type: str | None = None
+    share: float | None = None  # of one GPU, for a sweep's trial
 
 
 def parse_duration(text: str) -> int:
@@ -58,8 +60,10 @@ def parse_memory(text: str) -> int:
 
 
 def parse_gpus(text: str) -> Gpus:
-    """From `2`, `a800:2`, `a800` or `gpu:a800:2`. A fraction of a GPU is one GPU."""
-    word = text.strip().removeprefix("gpu:")
+    """From `2`, `a800:2`, `a800` or `gpu:a800:2`. A fraction, such as 0.125 or 1/8, is a share of one GPU."""
+    word = re.sub(
+        r"(?<![^:])1/([1-9][0-9]?)$", lambda part: f"{1 / int(part[1]):.6f}", text.strip().removeprefix("gpu:")
+    )
     if re.fullmatch(_NUMBER, word):
         kind, number = None, float(word)
     elif match := re.fullmatch(rf"([A-Za-z0-9][\w.+-]*): ?({_NUMBER})", word, re.ASCII):
@@ -70,9 +74,11 @@ def parse_gpus(text: str) -> Gpus:
         raise BadValue(f"{shown(text)} is not a GPU request. Write a number, or a type and a number like a800:2.")
     if number > MAX_GPUS_PER_NODE:
         raise BadValue(f"no node has {number:.0f} GPUs. If that is a type, add a number: {number:.0f}:1.")
+    if 0 < number < 1 / MAX_TRIALS_ON_A_GPU:
+        raise BadValue(f"at most {MAX_TRIALS_ON_A_GPU} trials share a GPU. Ask for a larger share.")
     if number > 1 and number != int(number):
         raise BadValue(f"{shown(text)} is not a whole number of GPUs. Use {math.ceil(number)}.")
-    return Gpus(math.ceil(number), kind if number else None)
+    return Gpus(math.ceil(number), kind if number else None, number if 0 < number < 1 else None)
 
 
 def parse_count(text: str) -> int:

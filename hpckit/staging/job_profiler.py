@@ -1,10 +1,11 @@
-"""Profiles a job's Python programs from inside, so that their command, signals and exit code stay as they are.
+"""Profiles a job's Python programs from inside, so that their command and exit code stay as they are.
 
 sitecustomize calls `start`. It runs in the user's Python, which may be 3.6.
 Run as a script, it sums up a memray capture.
 """
 
 import atexit
+import fcntl
 import json
 import marshal
 import os
@@ -36,12 +37,28 @@ class Calls:
         import cProfile
         import pstats
 
-        self.path, self.add = f"{stem}.prof", pstats.add_func_stats  # type: ignore[attr-defined]
+        self.path, self.add = self._claim(stem), pstats.add_func_stats  # type: ignore[attr-defined]
         self.earlier = {}
         with suppress(OSError, EOFError, ValueError), open(self.path, "rb") as file:
             self.earlier = marshal.load(file)
         self.profile = cProfile.Profile()
         self.profile.enable()
+
+    def _claim(self, stem: str) -> str:
+        """Programs that run side by side, as in a pipe, get a file each."""
+        for path in names(stem, ".prof"):
+            self.lock = os.open(
+                os.path.join(os.path.dirname(path), f".{os.path.basename(path)}"), os.O_RDWR | os.O_CREAT
+            )
+            try:
+                fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                os.close(self.lock)
+                continue
+            except OSError:  # this storage has no locks
+                pass
+            break
+        return str(path)
 
     def stop(self) -> None:
         self.profile.disable()
@@ -126,9 +143,12 @@ class Memory:
         """There is nothing left to write."""
 
 
+def names(stem: str, suffix: str) -> Any:
+    return (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in range(1, sys.maxsize))
+
+
 def unused(stem: str, suffix: str) -> str:
-    names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in range(1, sys.maxsize))
-    return next(name for name in names if not os.path.exists(name))
+    return str(next(name for name in names(stem, suffix) if not os.path.exists(name)))
 
 
 def start(kind: str) -> None:
@@ -164,7 +184,11 @@ class Keeper:
             return
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._leave)
-        threading.Thread(target=self._keep_saving, daemon=True).start()
+        # From 3.12, cProfile would mix a thread's calls with the program's.
+        if sys.version_info < (3, 12) or not isinstance(profiler, Calls):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))  # signals are for the program
+            threading.Thread(target=self._keep_saving, daemon=True).start()
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def finish(self) -> None:
         if os.getpid() == self.pid:

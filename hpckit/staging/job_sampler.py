@@ -54,7 +54,11 @@ class Processes:
             if fields:
                 now[pid] = (int(fields[1]), sum(map(int, fields[11:15])))
         # A parent takes over the time of a child that ends. Where that parent is Slurm's, the time is kept here.
-        self.gone += sum(t for pid, (parent, t) in self.before.items() if pid not in now and parent not in self.before)
+        for pid in self.before.keys() - now.keys():
+            heir = pid
+            while heir in self.before and heir not in now:
+                heir = self.before[heir][0]
+            self.gone += 0 if heir in now else self.before[pid][1]
         self.before = now
         return (self.gone + sum(ticks for _, ticks in now.values())) / os.sysconf("SC_CLK_TCK"), list(now)
 

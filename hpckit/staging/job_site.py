@@ -56,9 +56,9 @@ class WandbWatcher:
 
         try:
             urllib.request.urlopen(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai", timeout=5).close()
-        except OSError as error:
+        except Exception as error:
             has_answered = isinstance(error, urllib.error.HTTPError) or "CERTIFICATE" in str(error)
-            if not has_answered:
+            if isinstance(error, OSError) and not has_answered:
                 os.environ["WANDB_MODE"] = "offline"
                 os.environ.setdefault("WANDB_DIR", os.environ["HPCKIT_RUN_DIR"])
                 return

@@ -11,6 +11,7 @@ _SOURCES = {
     "_hpckit_job.py": _HERE.parent / "job.py",
     "_hpckit_sampler.py": _HERE / "job_sampler.py",
     "_hpckit_profiler.py": _HERE / "job_profiler.py",
+    "_hpckit_call.py": _HERE / "job_call.py",
     "sitecustomize.py": _HERE / "job_site.py",
 }
 

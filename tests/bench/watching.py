@@ -25,7 +25,7 @@ def sampler_share(hpckit, *flags):
         while not list(Path(run["dir"]).glob("hpckit-usage-*")):
             time.sleep(0.2)
         time.sleep(SAMPLED_SECONDS)
-        (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if run["dir"] in (p.info["cmdline"] or ()))
+        (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if {run["dir"], "-S"} <= {*(p.info["cmdline"] or ())})
         return sum(sampler.cpu_times()[:4]) / (time.time() - sampler.create_time())
     finally:
         hpckit("cancel", run["id"])

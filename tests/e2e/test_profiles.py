@@ -93,3 +93,9 @@ def test_lines_and_memory(local):
     local.sh("python3 -m venv --without-pip ~/bare")
     local.write({"exp.yaml": "run: python train.py pass\nvenv: ~/bare"})
     assert "needs memray, which the job's python does not have" in local.refused("submit", "--profiler", "memory")
+
+
+def test_programs_side_by_side_keep_their_profiles(local):
+    local.write({"train.py": PROGRAM})
+    run = local.finish("--profile", "--", "python train.py pass | python -c 'input()'; python train.py pass")
+    assert sum(calls_of_hot(run).values()) == 2

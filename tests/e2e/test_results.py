@@ -66,8 +66,22 @@ def test_no_secret_is_uploaded(here, server):
     everything = b"".join(data for files in server.commits.values() for data in files.values())
     assert b"declared-secret" not in everything
     assert TOKEN.encode() not in everything
+    pulled = here.json("results", "pull")["folder"]
+    assert here.json("results", "push", pulled)["left_out"] == ["work/env.txt", "work/id_rsa"]
+    assert len(here.json("results", "list")) == 1
+    assert b"declared-secret" not in b"".join(server.head(REPO).values())
     (here.project / ".env").unlink()
     assert "KEY is not set" in here.refused("results", "push")
+
+
+def test_what_only_looks_like_a_secret_and_paths_that_the_hub_refuses(here, server):
+    run = "echo AWS_SECRET_ACCESS_KEY=wJalr0123456789 pg://u:hunter2@db $MY_API_KEY; mkdir .cache; touch .cache/x $'\\xff'"
+    here.write({"exp.yaml": f"run: {run}\nvars: {{DB_PASSWORD: correct-horse}}"})
+    here.finish(env={"MY_API_KEY": "only-at-submit"})
+    assert "MY_API_KEY is not set" in here.refused("results", "push")
+    assert "the Hub takes no such path" in here.hpckit("results", "push", env={"MY_API_KEY": "only-at-submit"}).stderr
+    everything = b"".join(server.head(REPO).values())
+    assert not [word for word in (b"wJalr", b"hunter2", b"only-at", b"correct-horse") if word in everything]
 
 
 def test_transfers_that_break_off_go_on(here, elsewhere, server):

@@ -265,3 +265,15 @@ def test_results_come_home(lab):
     assert lab.json("results", "pull")["kept"] == ["x"]
     assert lab.sh("cat x work/out/last", cwd=folder) == "minenewer"
     assert "lab is up to date" in lab.hpckit("sync").stderr
+
+
+def test_a_sweep_and_the_python_api_from_the_laptop(lab):
+    lab.write({"exp.yaml": "run: echo loss=$n\nmetric: {name: loss, goal: min}"})
+    lab.write(
+        {"go.py": "import hpckit\nrun = hpckit.submit('exp.yaml', sweep={'n': [2, 1]})\nprint(run.id, run.wait())"}
+    )
+    assert lab.call("python", "go.py").stdout == "lab:project-1 COMPLETED\n"
+    assert lab.json("show")["best"]["id"] == "lab:project-1.1"
+    assert lab.hpckit("logs", "project-1.0").stdout == "loss=2\n"
+    assert list(lab.json("metrics")) == ["lab:project-1.1", "lab:project-1.0"]
+    assert Path(lab.json("results", "pull")["folder"], "trials/1/hpckit-job.log").read_text() == "loss=1\n"

@@ -7,6 +7,7 @@ import pytest
 
 from hpckit.results import series
 from hpckit.results.metrics import LogScanner
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.outcomes import Metric
 
 
@@ -14,7 +15,7 @@ from hpckit.spec.outcomes import Metric
 def read(tmp_path):
     def read(text, metric=None):
         (log := tmp_path / "log").write_bytes(text.encode())
-        scanner = LogScanner(log, metric)
+        scanner = LogScanner(log, Experiment("", "", metric=metric))
         scanner.advance()
         scanner.finish()
         return {name: list(found.points()) for name, found in scanner.table.series.items()}
@@ -26,6 +27,22 @@ def read(tmp_path):
     ("line", "step", "values"),
     [
         ("step:200/20000 val_loss:2.31 train_time:1500ms", 200, {"val_loss": 2.31, "train_time": 1500}),
+        ("[val] epoch=3 acc=0.6", 3, {"val_acc": 0.6}),
+        ("val Loss: 0.31 Acc: 0.88", 1, {"val_Loss": 0.31, "val_Acc": 0.88}),
+        ("val:  50%|#| 1/2 [00:01<00:01, 1it/s, loss=9]", 1, {"val_loss": 9}),
+        ("step 2 train: 0.5 val: 0.7 lr: 1", 2, {"train": 0.5, "val": 0.7, "lr": 1}),
+        ("Val. Loss: 0.8", 1, {"Val_Loss": 0.8}),
+        (
+            "Test set: Average loss: 0.03, Accuracy: 9800/10000 (98%)",
+            1,
+            {"test_Average_loss": 0.03, "test_Accuracy": 0.98},
+        ),
+        ("Train Epoch: 1 [640/60000 (1%)]\tLoss: 2.1", 640, {"Loss": 2.1}),
+        ("Epoch: [0][100/500] Loss 5.9e+00 (6.1e+00) Acc@1 1.39", 100, {"Loss": 5.9, "Acc@1": 1.39}),
+        ("step 1,000 | loss 2.5 | tok/s 12,345", 1000, {"loss": 2.5, "tok/s": 12345}),
+        ("Best epoch: 2, acc: 0.6", 1, {"Best_epoch": 2, "best_acc": 0.6}),
+        ("200: loss=0.5", 200, {"loss": 0.5}),
+        ("episode: 3, steps: 200, reward: 1", 3, {"steps": 200, "reward": 1}),
         ("loss=0.4", 1, {"loss": 0.4}),
         ("top1=71.2 f1: .5", 1, {"top1": 71.2, "f1": 0.5}),
         ("top5=91", 1, {"top5": 91}),
@@ -87,6 +104,8 @@ def test_spellings(read, line, step, values):
         "listening on http://gpu-001:29500 and localhost:6006, torch: 2.13.0 commit: 3f2a1c9",
         "slurmstepd: error: *** JOB 5 ON n CANCELLED AT 2026-01-02T12:03:04 ***",
         "Downloading:  45%|████▌     | 45/100 [00:10<00:12,  4.50it/s]",
+        "[W1225 12:03:04.1 socket.cpp:207] [c10d] no hostname. err=-3",
+        "2 ranks under DDP: 135,808 weights",
         "loss: 0,5",
         "step: inf loss: 1",
     ],
@@ -120,6 +139,29 @@ def test_steps_that_start_again_in_each_epoch_go_on(read):
     assert read("".join([*lines[:3], "hpckit: resumed, on n.\n", *lines[1:]]))["loss"] == expected
     bars = "".join(f"\r 1%|| {step}/2 [00:01<00:01, 1it/s, loss={epoch}{step}]" for epoch in (1, 2) for step in (1, 2))
     assert read(bars)["loss"] == expected
+
+
+def test_epochs_on_lines_of_their_own_and_of_known_length(read):
+    text = "".join(f"Epoch {n}/2\nStep [100/600] loss: {n}\n" for n in (1, 2))
+    assert read(text)["loss"] == [(100, 1), (700, 2)]
+
+
+def test_a_bar_that_is_reset_before_it_is_renamed(read):
+    states = [(0, 1, 9), (0, 2, 8), (0, 0, 8), (1, 0, 8), (1, 1, 7), (1, 2, 6)]
+    text = "".join(f"\rEpoch {epoch}:  0%| | {n}/2 [00:00<?, ?it/s, loss={loss}]" for epoch, n, loss in states)
+    assert read(text)["loss"] == [(1, 9), (2, 8), (3, 7), (4, 6)]
+
+
+def test_units_and_the_metrics_own_spelling(read):
+    assert read("t=950ms\nt=1.1s\n")["t"] == [(1, 950), (2, 1100)]
+    assert read("Val Loss: 1", Metric("val_loss")) == {"val_loss": [(1, 1)]}
+
+
+@pytest.mark.parametrize("unit", ["1", " ", "a(", "(", "a ", "a:", "|", "| ", "1,000", "[", "'a': ", "{", "step "])
+def test_long_lines_are_read(read, unit):
+    """A pattern that backtracks would take minutes over these."""
+    filler = unit * (19_000 // len(unit))
+    assert read(f"a:{filler}z [\n{filler}b:1 [\n" * 3 + "loss=1")["loss"] == [(1, 1)]
 
 
 def test_the_lowest_rank_counts(read):

@@ -25,8 +25,8 @@ class Supervisor:
     def __init__(self, run: Run, pool: list[str]) -> None:
         self.run, self.pool = run, pool
         self.job_id = str(run.job_id)
-        self.experiment = run.experiment
-        self.board = Board(run.dir.parent.parent, run.record["host"])
+        self.experiment = run.job_experiment
+        self.board = Board(run.storage, run.record["host"])
         self.awaited = list(run.record["after"])
         self.gpu_locks: dict[str, int] = {}
         self.restarts = 0

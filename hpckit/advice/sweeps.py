@@ -1,0 +1,71 @@
+"""Why a sweep or a trial ended as it did, where that is not as for any run."""
+
+import shlex
+from collections.abc import Callable
+
+from hpckit.advice.explanation import Explanation
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.runs.trials import Trial, Trials
+from hpckit.spec.units import describe_bytes, describe_number, plural
+from hpckit.sweeps.layout import per_gpu
+
+
+def explain_as_a_part(run: Run, status: Status, usual: Callable[[], Explanation]) -> Explanation:
+    if isinstance(run, Trial):
+        return _explain_trial(run, status, usual())
+    return (_explain_sweep(run, status) if run.is_sweep else None) or usual()
+
+
+def _explain_sweep(sweep: Run, status: Status) -> Explanation | None:
+    trials, name = Trials(sweep, status), shlex.quote(sweep.label)
+    if trials.metric and trials.lack_the_metric() and status.reason in ("MetricMissing", None):
+        from hpckit.results.metrics import Metrics
+
+        first = Trial(trials, next(n for n in trials.journal.trials if trials.state(n) == "COMPLETED"))
+        seen = ", ".join(list(Metrics(first).update(has_ended=True).all())[:10]) or "none"
+        stopped = ", so no more were started" if trials.journal.halt else ""
+        message = f"No trial of {sweep.label} has reported {trials.metric.name}{stopped}. {first.label} has: {seen}."
+        return Explanation(
+            "metric_missing", message, f"correct `metric`, after: hpckit logs {shlex.quote(first.label)}"
+        )
+    if status.reason == "TrialsLeft":
+        message = f"The jobs of {sweep.label} ended before all of its trials had. What has finished is kept."
+        return Explanation("trials_left", message, f"hpckit rerun {name} --resume")
+    if status.reason == "TrialsFailed":
+        failures = trials.failures()
+        first_id = shlex.quote(f"{sweep.label}.{failures[0]}")
+        message = f"Of {plural(trials.spec.size, 'trial')} of {sweep.label}, {len(failures):,} failed."
+        return Explanation("trials_failed", message, f"hpckit why {first_id}, then: hpckit rerun {name} --failed")
+    return None
+
+
+def _explain_trial(trial: Trial, status: Status, usual: Explanation) -> Explanation:
+    entry, metric, sweep = trial.trials.entry(trial.number), trial.trials.metric, shlex.quote(trial.sweep.label)
+    if status.state == "PRUNED" and metric:
+        score = f"{metric.name} {describe_number(float(entry['value']))} at step {entry['stopped_at']:,}"
+        message = f"{trial.label} was stopped early, as {score} was not among the best so far."
+        return Explanation("pruned", message, f"hpckit show {sweep}")
+    if status.state == "PENDING":
+        return Explanation("waiting", f"{trial.label} waits for its turn in the sweep.", f"hpckit why {sweep}")
+    share = 1 / per_gpu(trial.experiment)
+    size, peak = entry.get("gpu_size"), entry.get("gpu_peak")
+    is_too_large = bool(size and peak and peak > size * share)
+    if share == 1 or not (is_too_large or usual.cause == "cuda_out_of_memory"):
+        return usual
+    its = f"`gpus: {share:.3g}`" + (f", which is {describe_bytes(size * share * 1024**2)}" if size else "")
+    hogs = [
+        n
+        for n, e in trial.trials.journal.trials.items()
+        if size and (e.get("gpu_peak") or 0) > size * share and e["worker"] == entry["worker"]
+    ]
+    if is_too_large:
+        said = f"It held {describe_bytes(entry['gpu_peak'] * 1024**2)} of GPU memory, which does not fit {its}."
+    elif hogs:
+        said = f"{trial.sweep.label}.{hogs[0]}, on the same GPU, did not fit {its}."
+    else:
+        said = f"Its GPU memory, or a neighbour's, does not fit {its}."
+    needed = max([2 * share, *(trial.trials.entry(n)["gpu_peak"] / entry["gpu_size"] for n in hogs)])
+    larger = next((part for part in (0.125, 0.25, 0.5) if part >= needed), 1)
+    advice = usual.advice if status.state == "COMPLETED" else f"hpckit rerun {sweep} --failed --gpu {larger}"
+    return usual._replace(message=f"{usual.message} {said}", advice=advice)

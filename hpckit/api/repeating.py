@@ -1,0 +1,48 @@
+"""Planning a run that repeats or continues an earlier one."""
+
+from hpckit.api import Progress
+from hpckit.api.drafts import redraft
+from hpckit.api.planning import Options, Plan, Planner
+from hpckit.api.tracking import statuses
+from hpckit.errors import InputError
+from hpckit.runs.lookup import find_run
+from hpckit.runs.run import CALLS_NAME
+from hpckit.runs.store import Store
+from hpckit.spec.config import valid_config
+from hpckit.spec.load import Overrides
+from hpckit.spec.problems import Problems
+
+
+def plan_rerun(
+    typed: str | None, overrides: Overrides, options: Options, resume: bool, failed: bool, progress: Progress
+) -> Plan:
+    config, problems, trials = valid_config(), Problems(), None
+    store = Store(config.storage)
+    run, continues = find_run(store, typed), resume or failed
+    if run.is_session:
+        raise InputError(f"{run.id} is a debug session, which has no frozen code. Start another with `hpckit debug`.")
+    if failed and not run.is_sweep:
+        raise InputError(f"--failed is for a whole sweep, and {run.label} is none. Leave it out.")
+    if run.sweep and resume:
+        raise InputError(f"A trial goes on as a part of its sweep: hpckit rerun {run.sweep.label} --failed")
+    if run.sweep and not run.record["job_ids"] and run.sweep.record["experiment"]["sweep"]["method"] != "grid":
+        raise InputError(f"{run.label} has not started, so its values are not chosen yet.")
+    if continues and not (status := statuses(store, [run], progress)[run.id]).finished:
+        raise InputError(f"{run.id} is still {status.state}, and only an ended run can resume. Wait, or cancel it.")
+    if continues and "name" in overrides.keys:
+        problems.add("--name", "a resumed run keeps its id. Leave out --name, or --resume.")
+    draft = redraft(run, overrides, config, problems, progress)
+    before, now = (
+        sweep and sweep._replace(parallel=None).to_json() for sweep in (run.experiment.sweep, draft.experiment.sweep)
+    )
+    if continues and before != now:
+        problems.raise_if_any()
+        raise InputError("A run that goes on keeps its trials' values. To change them, rerun it as a new one.")
+    if continues and run.is_sweep:
+        from hpckit.api.sweeping import to_repeat
+
+        trials = to_repeat(run, status, failed)
+    plan = Planner(config, options, problems, progress).plan_again(draft, run, trials)
+    calls = (run.sweep or run).dir / CALLS_NAME
+    attachments = {CALLS_NAME: calls.read_bytes()} if calls.exists() and not continues else {}
+    return plan._replace(resumed=run if continues else None, attachments=attachments)

@@ -1,0 +1,114 @@
+"""Planning a sweep's jobs, and telling about its trials."""
+
+import math
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hpckit.advice import storage
+from hpckit.advice.check import candidates
+from hpckit.api import Progress
+from hpckit.api.drafts import Draft
+from hpckit.errors import InputError
+from hpckit.extras import need_package
+from hpckit.runs.record import Layout
+from hpckit.runs.run import Run
+from hpckit.runs.status import FINISHED_STATES, Status
+from hpckit.runs.trials import Trial, Trials
+from hpckit.slurm import jobs
+from hpckit.slurm.cluster import Cluster
+from hpckit.slurm.commands import SlurmError
+from hpckit.slurm.records import number
+from hpckit.slurm.request import read_request
+from hpckit.spec.problems import Problems
+from hpckit.spec.units import plural
+from hpckit.sweeps import layout
+
+
+def plan_layout(
+    draft: Draft,
+    again: Sequence[int] | None,
+    is_local: bool,
+    cluster: Cluster | None,
+    problems: Problems,
+    progress: Progress,
+) -> Layout:
+    experiment, where = draft.experiment, draft.experiment.where("sweep")
+    assert experiment.sweep
+    if experiment.sweep.is_search:
+        need_package("optuna", "optuna", "A search", progress)
+    for name in experiment.sweep.names:
+        if f"${{{name}}}" in str([*experiment.models, *experiment.datasets]) or re.search(
+            rf"\$\{{?{name}\b", experiment.prepare or ""
+        ):
+            problems.add(
+                where,
+                f"`models`, `datasets` and `prepare` are made ready once, so they cannot use {name}. "
+                "List every model, and choose among them in `run`.",
+            )
+        elif name not in f"{experiment.command_text} {' '.join(experiment.env.values())}" and not name.isupper():
+            progress.warn(
+                f"The command does not name ${name}, so the program sees it only if it reads its environment."
+            )
+    if layout.per_gpu(experiment) > 1 and ((experiment.nodes or 1) > 1 or experiment.launcher == "srun"):
+        problems.add(experiment.where("gpus"), "trials that share a GPU have one node, and no srun. Use whole GPUs.")
+    if is_local:
+        from hpckit.schedulers.local.gpus import gpu_pool
+
+        return layout.on_this_machine(experiment, again, len(gpu_pool()) if experiment.gpu_count else 0)
+    if cluster and not cluster.is_this_machine and (local := storage.node_local_root(Path(sys.prefix))):
+        problems.add(
+            where, f"a sweep runs hpckit on the nodes, which have a {local} of their own. Install it elsewhere."
+        )
+    room = _room(draft, cluster) if cluster else layout.Room()
+    planned = layout.on_slurm(experiment, again, room)
+    if (
+        planned["workers"] < layout.on_slurm(experiment, again, room._replace(jobs=10**9, array_size=10**9))["workers"]
+        and planned["workers"] >= room.jobs
+    ):
+        progress.warn(f"The site has room for {plural(room.jobs, 'more job')}, so the trials share them.")
+    return planned
+
+
+def _room(draft: Draft, cluster: Cluster) -> layout.Room:
+    request, usual = read_request(draft.components()[0]), layout.Room()
+    partitions = candidates(request, cluster)[: len(request.partitions) or 1]
+    limits = [limit for partition in partitions for limit in cluster.limits(request.account, request.qos, partition)]
+    times = [limit.amount for limit in limits if limit.column == "MaxWall"] + [
+        p.max_time for p in partitions if p.max_time
+    ]
+    # Half of what the controller holds is left to everybody else.
+    most = (number(cluster.config.get("MaxJobCount")) or 2 * usual.jobs) // 2
+    if allowed := [limit.amount for limit in limits if "Submit" in limit.column]:
+        with suppress(SlurmError):
+            most = min(most, min(allowed) - jobs.count_queued())
+    size = number(cluster.config.get("MaxArraySize")) or usual.array_size
+    return layout.Room(size, max(most, 1), min(times, default=None))
+
+
+def to_repeat(sweep: Run, status: Status, failed: bool) -> list[int]:
+    """The trials that have not run to their end, and with `failed` the failures too."""
+    trials = Trials(sweep, status)
+    left = {number for number in range(trials.spec.size) if trials.journal.state(number) not in FINISHED_STATES}
+    if not (numbers := sorted(left.union(trials.failures() if failed else ()))):
+        hint = "" if failed or not trials.failures() else " To repeat its failures, use --failed."
+        raise InputError(f"{sweep.label} has no {'failed' if failed else 'unfinished'} trials.{hint}")
+    return numbers
+
+
+def describe_trials(sweep: Run, status: Status) -> dict[str, Any]:
+    from hpckit.results.metrics import latest
+
+    trials, rows = Trials(sweep, status), []
+    inner = Path(Trial(trials, 0).workdir).relative_to(trials.folder(0))
+    for index in range(trials.spec.size):
+        state, value, folder = trials.state(index), trials.value(index), trials.folder(index)
+        value = latest(Trial(trials, index), has_ended=False) if state == "RUNNING" else value
+        row: dict[str, Any] = {"id": f"{sweep.label}.{index}", "params": trials.params(index), "state": state}
+        row["value"] = value if value is not None and math.isfinite(value) else None
+        rows.append(row | {"dir": str(folder), "workdir": f"{folder}/{inner}", "log": f"{folder}/{sweep.log.name}"})
+    best = trials.best()
+    return {"trials": rows, "best": None if best is None else rows[best]}

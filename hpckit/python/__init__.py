@@ -1,0 +1,1 @@
+"""The Python API. `hpckit.__all__` names what is public."""

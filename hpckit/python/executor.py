@@ -1,0 +1,236 @@
+"""A submitit executor whose jobs are hpckit's runs."""
+
+import io
+import json
+import os
+import sys
+import time
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import submitit
+from submitit.core.utils import DelayedSubmission, JobPaths
+
+from hpckit.api import routing, submitting, tracking
+from hpckit.api.describing import staged
+from hpckit.api.drafts import Draft
+from hpckit.api.planning import Options, Plan, Planner
+from hpckit.api.preparing import run_in_environment
+from hpckit.errors import InputError
+from hpckit.runs.run import CALLS_NAME, LOG_NAME, TRIALS_NAME, Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+from hpckit.runs.trials import Trial, Trials
+from hpckit.script.prepared import Staged
+from hpckit.spec.config import load_config, site_settings
+from hpckit.spec.experiment import DEFAULT_WARNING, Experiment, Notice
+from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.problems import Problems
+from hpckit.spec.sweep import MAX_TRIALS, Param, Sweep
+from hpckit.staging.runtime import runtime_folder
+
+R = TypeVar("R")
+MAX_PICKLED_BYTES = 1024**3
+_RESTARTS = 3  # of a Checkpointable, as in submitit
+# submitit's names for hpckit's flags, with the unit that each is in.
+_PARAMETERS = {
+    "timeout_min": ("time", "m"),
+    "mem_gb": ("mem", "G"),
+    "gpus_per_node": ("gpus", ""),
+    "cpus_per_task": ("cpus", ""),
+}
+_PARAMETERS |= {"slurm_partition": ("partition", ""), "slurm_array_parallelism": ("parallel", "")}
+_PARAMETERS |= {key: (key, "") for key in ("name", "partition", "gpus", "cpus", "mem", "time", "nodes", "parallel")}
+
+
+class _Stderr:
+    def step(self, label: str, text: str) -> None:
+        sys.stderr.write(f"{label:<6} {text}\n")
+
+    def warn(self, text: str) -> None:
+        self.step("note", text)
+
+    def output(self, line: str) -> None:
+        self.step("     |", line)
+
+    def status(self, text: str) -> None:
+        """A caller's stderr is often a file."""
+
+    def confirm(self, question: str) -> bool:
+        return False
+
+
+class _Paths(JobPaths):
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def result_pickle(self) -> Path:
+        return self.folder / f"hpckit-result-{self.task_id}.pkl"
+
+    @property
+    def stdout(self) -> Path:
+        return self.folder / LOG_NAME
+
+    stderr = stdout
+
+
+class _Watched:
+    """A run or a sweep, whose scheduler is asked ever more rarely however many of its jobs are polled."""
+
+    def __init__(self, folder: Path) -> None:
+        self.run, self._since, self._asked = Run.load(folder), time.monotonic(), float("-inf")
+        self.store = Store(self.run.storage)
+
+    def look(self, number: int | None, force: bool) -> tuple[Run, Status]:
+        now = time.monotonic()
+        if force or now - self._asked > min(1 + (now - self._since) / 10, tracking.LONGEST_POLL):
+            self._status, self._asked = tracking.statuses(self.store, [self.run], _Stderr())[self.run.id], now
+            self._trials = Trials(self.run, self._status) if self.run.is_sweep else None
+        if number is None or not self._trials:
+            return self.run, self._status
+        return (trial := Trial(self._trials, number)), trial.status
+
+
+_watched: dict[Path, _Watched] = {}
+
+
+class Job(submitit.Job[R]):
+    """Its `job_id` is the id of an hpckit run or trial."""
+
+    _results_timeout_s = 5
+
+    def __init__(self, folder: Path | str, job_id: str, tasks: Sequence[int] = (0,)) -> None:
+        super().__init__(folder, job_id, tasks)
+        self._paths = _Paths(folder, job_id, self.task_id)
+
+    def _register_in_watcher(self) -> None:
+        """submitit's would ask sacct."""
+
+    def _look(self, force: bool = False) -> tuple[Run, Status]:
+        folder = self.paths.folder
+        top, number = (folder.parent.parent, int(folder.name)) if folder.parent.name == TRIALS_NAME else (folder, None)
+        return (_watched.get(top) or _watched.setdefault(top, _Watched(top))).look(number, force)
+
+    @property
+    def state(self) -> str:
+        return self._look()[1].state
+
+    def get_info(self, mode: str = "force") -> dict[str, str]:
+        run, status = self._look(force=mode == "force")
+        return {"JobID": run.job_id or "", "State": status.state, "NodeList": status.nodes or ""}
+
+    def done(self, force_check: bool = False) -> bool:
+        has_results = all(job.paths.result_pickle.exists() for job in self._sub_jobs or [self])
+        return has_results or self._look(force_check)[1].finished
+
+    def cancel(self, check: bool = True) -> None:
+        run, _ = self._look()
+        tracking.cancel(Store(run.storage), [run], _Stderr())
+        self._look(force=True)
+
+    def __del__(self) -> None:
+        if self._cancel_at_deletion and not self.done():
+            self.cancel()
+
+
+class Executor(submitit.Executor):
+    """Runs Python functions as jobs, with an experiment file's resources, env and models. Its `run` is not used.
+
+    `parameters` are as for `update_parameters`: name, partition, gpus, cpus, mem, time, nodes and parallel, or
+    submitit's timeout_min, mem_gb, gpus_per_node, cpus_per_task, slurm_partition and slurm_array_parallelism.
+    """
+
+    job_class = Job
+
+    def __init__(self, experiment: str | os.PathLike[str] = "exp.yaml", **parameters: object) -> None:
+        self.experiment = Path(experiment).absolute()
+        super().__init__(tracking.open_store().runs)
+        self.update_parameters(**parameters)
+
+    def _internal_update_parameters(self, **parameters: Any) -> None:
+        for name, value in parameters.items():
+            if name not in _PARAMETERS:
+                raise InputError(f"There is no parameter {name}. Set it in the file, or use: {', '.join(_PARAMETERS)}.")
+            key, unit = _PARAMETERS[name]
+            self.parameters[key] = f"{value}{unit}"
+
+    def _internal_process_submissions(self, delayed_submissions: list[DelayedSubmission]) -> list[submitit.Job[Any]]:
+        calls, runs = delayed_submissions, list[Run]()
+        if len(calls) > MAX_TRIALS:
+            raise InputError(f"{len(calls):,} calls are over the limit of {MAX_TRIALS:,}. Give each more to do.")
+        with tracking.storage_in_use():
+            plan = self._plan(calls)
+            submitting.submit([plan._replace(attachments={CALLS_NAME: _packed(calls, plan.draft)})], runs.append)
+        (run,), experiment = runs, plan.draft.experiment
+        ranks = range(experiment.ranks_per_node * (experiment.nodes or 1) if experiment.launcher else 1)
+        if not run.is_sweep:
+            return [Job(run.dir, run.id, ranks)]
+        return [Job(run.dir / TRIALS_NAME / str(number), f"{run.id}.{number}", ranks) for number in range(len(calls))]
+
+    def _plan(self, calls: Sequence[DelayedSubmission]) -> Plan:
+        problems, progress = Problems(), _Stderr()
+        config = load_config(problems)
+        overrides = Overrides({key: text for key, text in self.parameters.items() if key != "parallel"})
+        experiment, source = load_file(self.experiment, overrides, problems, config.defaults, needs_run=False)
+        site = site_settings(config.defaults, source.project, problems)
+        problems.raise_if_any()
+        if host := routing.host_for(config, None, experiment.partition):
+            raise InputError(f"An Executor's results come through shared storage, so run this program on {host.name}.")
+        python = "python" if experiment.conda or experiment.venv or site.modules_for(experiment) else sys.executable
+        command = (python, str(runtime_folder(config.storage, create=False) / "_hpckit_call.py"))
+        experiment = _with_checkpoints(replace(experiment, run=command, sweep=None), calls)
+        if len(calls) > 1:
+            parallel = int(self.parameters["parallel"]) if "parallel" in self.parameters else None
+            experiment = replace(
+                experiment, sweep=Sweep({"HPCKIT_RUN_CALL": Param("int", high=len(calls) - 1)}, parallel=parallel)
+            )
+        (plan,) = Planner(config, Options(), problems, progress).plan([Draft(experiment, source, site, overrides)])
+        if python != sys.executable:
+            _check_environment(plan)
+        return plan
+
+
+def _with_checkpoints(experiment: Experiment, calls: Sequence[DelayedSubmission]) -> Experiment:
+    if not any(
+        hasattr(call.function, "checkpoint") or hasattr(call.function, "__submitit_checkpoint__") for call in calls
+    ):
+        return experiment
+    usual = min(DEFAULT_WARNING.before, (experiment.time or 10**9) // 4)
+    notice = Notice(experiment.warn.before if experiment.warn else max(usual, 1), "USR2")
+    return replace(experiment, requeue=experiment.requeue or _RESTARTS, warn=notice)
+
+
+def _check_environment(plan: Plan) -> None:
+    ready = staged(plan.store.root, plan.provisions) if plan.provisions else Staged(None, {})
+    probe = ("python", "-c", "import sys, submitit; print('%d.%d' % sys.version_info[:2])")
+    done, ours = run_in_environment(plan.draft, ready, probe, {}, lambda line: None), "{}.{}".format(*sys.version_info)
+    if done.code:
+        raise InputError(f"The job's env cannot import submitit. Add it there.\n{done.tail(1)}")
+    if done.lines[-1] != ours:
+        raise InputError(
+            f"The job's env has Python {done.lines[-1]}, which cannot load the pickles of {ours}. Use the same."
+        )
+
+
+def _packed(calls: Sequence[DelayedSubmission], draft: Draft) -> bytes:
+    """With the project's folders that this program imports from, so that the job finds their frozen copies."""
+    project, folders = (
+        draft.source.project,
+        (Path(entry or ".").resolve() for entry in [*sys.path, str(draft.source.folder)]),
+    )
+    own = [
+        str(f.relative_to(project)) for f in folders if f.is_relative_to(project) and not f.is_relative_to(sys.prefix)
+    ]
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("path", json.dumps(own))
+        for number, call in enumerate(calls):
+            archive.writestr(str(number), cloudpickle.dumps(call))
+            if buffer.tell() > MAX_PICKLED_BYTES:
+                raise InputError("The pickled calls are over the limit of 1 GB. Pass paths instead of data.")
+    return buffer.getvalue()

@@ -1,0 +1,189 @@
+"""A sweep's trials. Each is a run in a folder inside the sweep's, whose record follows from the sweep's journal."""
+
+import math
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpckit.runs.journal import Entry, Journal
+from hpckit.runs.record import Record
+from hpckit.runs.run import TRIAL_SCRIPT_NAME, TRIALS_NAME, Run
+from hpckit.runs.status import FINISHED_STATES, Attempt, Status
+from hpckit.spec.sweep import Sweep
+
+CANCEL_NAME = "hpckit-cancel"
+_FINE = ("COMPLETED", "PRUNED", "CANCELLED")
+_FEWEST_WITHOUT_A_METRIC = 3
+
+
+class Trials:
+    def __init__(self, sweep: Run, status: Status | None = None) -> None:
+        """`status` is the sweep's, if it is known better than from its record."""
+        self.sweep, self.journal, self.status = sweep, Journal(sweep), status or sweep.outcome
+        self.spec, self.metric = Sweep.from_json(sweep.record["experiment"]["sweep"]), sweep.experiment.metric
+
+    def __iter__(self) -> Iterator["Trial"]:
+        return (Trial(self, number) for number in range(self.spec.size))
+
+    def folder(self, number: int) -> Path:
+        return self.sweep.dir / TRIALS_NAME / str(number)
+
+    def entry(self, number: int) -> Entry:
+        return self.journal.trials.get(number, {})
+
+    def params(self, number: int) -> dict[str, str]:
+        """A search chooses them as the trial starts."""
+        return self.spec.grid_values(number) if self.spec.method == "grid" else self.entry(number).get("params", {})
+
+    def state(self, number: int) -> str:
+        state = self.journal.state(number)
+        if state in FINISHED_STATES or not (self.status and self.status.finished):
+            return state
+        return "NODE_FAIL" if state == "RUNNING" and self.status.state != "CANCELLED" else "CANCELLED"
+
+    def value(self, number: int) -> float | None:
+        text = self.entry(number).get("value") if self.journal.state(number) in FINISHED_STATES else None
+        return None if text is None else float(text)
+
+    def counts(self) -> dict[str, int]:
+        counts = Counter(map(self.state, self.journal.trials))
+        counts[self.state(-1)] += self.spec.size - len(self.journal.trials)
+        return {state: count for state, count in counts.items() if count}
+
+    def ranked(self) -> list[int]:
+        """Those that have started: the completed by their value, then the others that have one, then the rest."""
+        sign = -1 if self.metric and self.metric.goal == "max" else 1
+
+        def rank(number: int) -> tuple[int, float, int]:
+            value = self.value(number)
+            if value is None or not math.isfinite(value) or not (self.metric and self.metric.goal):
+                return 2, 0, number
+            return self.state(number) != "COMPLETED", sign * value, number
+
+        return sorted((number for number, entry in self.journal.trials.items() if "started" in entry), key=rank)
+
+    def best(self) -> int | None:
+        for number in self.ranked()[:1] if self.metric and self.metric.goal else ():
+            value = self.value(number)
+            if value is not None and math.isfinite(value) and self.state(number) in ("COMPLETED", "PRUNED"):
+                return number
+        return None
+
+    def failures(self) -> list[int]:
+        return [
+            n for n in sorted(self.journal.trials) if self.state(n) in FINISHED_STATES and self.state(n) not in _FINE
+        ]
+
+    def lack_the_metric(self) -> bool:
+        entries = self.journal.trials.values()
+        if not self.metric or self.journal.rungs or any(entry.get("value") is not None for entry in entries):
+            return False
+        completed = sum(entry["state"] == "COMPLETED" for entry in entries)
+        return completed >= min(_FEWEST_WITHOUT_A_METRIC, self.spec.size)
+
+    def sum_up(self, jobs: Status) -> Status:
+        """The sweep's status, from that of its jobs. Those say little of the trials: one out of memory marks all."""
+        states = Counter(map(self.journal.state, self.journal.trials))
+        is_done = sum(count for state, count in states.items() if state in FINISHED_STATES) == self.spec.size
+        status = jobs._replace(exit_code=None)
+        times = [entry["started"] for entry in self.journal.trials.values() if "started" in entry]
+        status = status._replace(started=min(times, default=jobs.started))
+        if not jobs.finished:
+            status = status._replace(state="RUNNING" if jobs.state == "COMPLETING" and not is_done else jobs.state)
+        elif self.journal.halt:
+            status = status._replace(state="FAILED", reason="MetricMissing")
+        elif self.sweep.events().get("cancel") or (jobs.state == "CANCELLED" and not is_done):
+            status = status._replace(state="CANCELLED")
+        elif not is_done:
+            status = status._replace(state="FAILED", reason="TrialsLeft" if times else jobs.reason)
+        else:
+            has_failures = bool(states.keys() - set(_FINE))
+            status = status._replace(
+                state="FAILED" if has_failures else "COMPLETED", reason="TrialsFailed" if has_failures else None
+            )
+        if status.state in ("COMPLETED", "FAILED") and is_done:
+            ends = (entry.get("ended") or 0 for entry in self.journal.trials.values())
+            status = status._replace(exit_code=int(status.state == "FAILED"), ended=max(ends) or jobs.ended)
+        if not jobs.finished and self.lack_the_metric():
+            status = status._replace(reason="MetricMissing")
+        self.status, best = status, self.best()
+        return status._replace(trials=self.counts(), metric=None if best is None else repr(self.value(best)))
+
+
+class Trial(Run):
+    sweep: Run
+
+    def __init__(self, trials: Trials, number: int) -> None:
+        self.trials, self.number, self.sweep = trials, number, trials.sweep
+        super().__init__(trials.folder(number), self._record())
+        self.id = f"{self.sweep.id}.{number}"
+
+    def _record(self) -> Record:
+        record, entry = self.sweep.record.copy(), self.trials.entry(self.number)
+        experiment = {key: value for key, value in record["experiment"].items() if key not in ("sweep", "results")}
+        experiment["vars"] = experiment.get("vars", {}) | self.trials.params(self.number)
+        record.update({"experiment": experiment, "layout": None, "earlier": None, "outcome": None, "after": []})
+        record["uuid"] = str(uuid.uuid5(uuid.UUID(record["uuid"]), str(self.number)))
+        record["job_ids"] = [entry["job"]] if "job" in entry else []
+        return record
+
+    def reload(self) -> None:
+        self.record = self._record()
+
+    def save(self) -> None:
+        """The journal has all that there is."""
+
+    @property
+    def storage(self) -> Path:
+        return self.sweep.storage
+
+    @property
+    def script(self) -> Path:
+        return self.sweep.dir / TRIAL_SCRIPT_NAME
+
+    @property
+    def outcome(self) -> Status | None:
+        return status if (status := self.status).finished else None
+
+    @property
+    def status(self) -> Status:
+        state, entry, sweep = self.trials.state(self.number), self.trials.entry(self.number), self.trials.status
+        status = Status(state, partition=sweep and sweep.partition)
+        if self.trials.journal.state(self.number) == "PENDING":
+            return status._replace(reason=sweep.reason if sweep and sweep.state == state == "PENDING" else None)
+        status = status._replace(started=entry.get("started"), nodes=entry.get("node"))
+        if state != entry["state"] or not status.finished:
+            return status
+        ending = {key: entry.get(key) for key in ("ended", "exit_code", "reason")} | {"metric": entry.get("value")}
+        return Status(**status._asdict() | ending)
+
+    def cancel(self) -> None:
+        """Its worker ends one that runs. One that waits is passed over."""
+        with self.trials.journal.locked():
+            if (state := self.trials.journal.state(self.number)) == "PENDING":
+                self.trials.journal.add(trial=self.number, state="CANCELLED", value=None)
+            elif state == "RUNNING":
+                self.dir.mkdir(parents=True, exist_ok=True)
+                (self.dir / CANCEL_NAME).touch()
+
+    def attempts(self, status: Status) -> list[Attempt]:
+        earlier = self.events().restarted(is_waiting=not status.started)
+        return [
+            *earlier,
+            *(
+                [
+                    Attempt(
+                        self.job_id,
+                        status.state,
+                        status.exit_code,
+                        status.started,
+                        status.ended,
+                        status.nodes,
+                        status.cause,
+                    )
+                ]
+                if status.started
+                else []
+            ),
+        ]

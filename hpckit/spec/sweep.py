@@ -1,0 +1,235 @@
+"""The `sweep` key, and --sweep. A grid is never built: each trial's values follow from its number."""
+
+import csv
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hpckit.spec import units, values
+from hpckit.spec.problems import BadValue, shown
+from hpckit.spec.yamltree import Node
+
+MAX_TRIALS = 100_000
+METHODS = ("grid", "random", "tpe")
+_KEYS = ("params", "combinations", "method", "trials", "parallel", "seed", "asha")
+_RANGE = re.compile(r"(-?[0-9]{1,18}) ?\.\. ?(-?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
+_KINDS = {"uniform": "uniform", "log_uniform": "log_uniform", "loguniform": "log_uniform", "int": "int"}
+_KINDS |= {"integer": "int", "int_uniform": "int", "range": "int", "choice": "choice", "choices": "choice"}
+
+
+class Param(NamedTuple):
+    kind: str  # choice, int, uniform or log_uniform
+    choices: Sequence[str] = ()
+    low: float = 0
+    high: float = 0
+    step: int = 1
+    width: int = 0  # of numbers that were typed with zeros in front
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.kind not in ("choice", "int")
+
+    @property
+    def size(self) -> int:
+        return len(self.choices) if self.kind == "choice" else int(self.high - self.low) // self.step + 1
+
+    def at(self, index: int) -> str:
+        if self.kind == "choice":
+            return self.choices[index]
+        return f"{self.low:.6g}" if self.is_continuous else f"{int(self.low) + index * self.step:0{self.width}}"
+
+
+class Asha(NamedTuple):
+    min_step: int
+    factor: int = 3
+    max_step: int | None = None  # no trial is stopped from here on
+
+
+class Sweep(NamedTuple):
+    params: Mapping[str, Param] = {}
+    combinations: Sequence[Mapping[str, str]] = ()  # each is tried with every value of the params
+    method: str = "grid"
+    trials: int | None = None
+    parallel: int | None = None
+    seed: int = 0
+    asha: Asha | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*(name for entry in self.combinations for name in entry), *self.params]))
+
+    @property
+    def size(self) -> int:
+        if self.method != "grid":
+            return self.trials or 0
+        return max(len(self.combinations), 1) * math.prod(param.size for param in self.params.values())
+
+    @property
+    def is_search(self) -> bool:
+        return self.method != "grid" or bool(self.asha)
+
+    def without(self, names: Collection[str]) -> "Sweep":
+        rest = ({name: text for name, text in entry.items() if name not in names} for entry in self.combinations)
+        distinct = list({tuple(entry.items()): entry for entry in rest}.values()) if names else self.combinations
+        params = {name: param for name, param in self.params.items() if name not in names}
+        return self._replace(params=params, combinations=distinct if any(distinct) else ())
+
+    def with_params(self, params: Mapping[str, Param]) -> "Sweep":
+        return self._replace(params={**self.params, **params})
+
+    def grid_values(self, number: int) -> dict[str, str]:
+        """The last param changes fastest."""
+        found = {}
+        for name, param in reversed(list(self.params.items())):
+            number, index = divmod(number, param.size)
+            found[name] = param.at(index)
+        return {**(self.combinations[number] if self.combinations else {}), **dict(reversed(found.items()))}
+
+    def to_json(self) -> dict[str, Any]:
+        params = {name: param._asdict() for name, param in self.params.items()}
+        return self._asdict() | {"params": params, "asha": self.asha and self.asha._asdict()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Sweep":
+        def known(kind: Any, entries: Mapping[str, Any]) -> Any:
+            return kind(**{key: entries[key] for key in kind._fields if key in entries})
+
+        params = {name: known(Param, entry) for name, entry in stored["params"].items()}
+        sweep: Sweep = known(cls, {**stored, "params": params, "asha": stored["asha"] and known(Asha, stored["asha"])})
+        return sweep
+
+
+def read_sweep(node: Node) -> Sweep:
+    if not isinstance(node.value, dict):
+        raise BadValue("write it like `sweep: {params: {seed: 0..4}}`.")
+    if node.value and not node.value.keys() & _KEYS:
+        raise BadValue("the values go under `params`, as in `sweep: {params: {seed: 0..4}}`.")
+    given = values.entries(node, _KEYS, "sweep")
+    if "params" in given and isinstance(given["params"].value, list) and "combinations" not in given:
+        given["combinations"] = given.pop("params")
+    params = given["params"].value if "params" in given else {}
+    if not isinstance(params, dict):
+        raise BadValue("write `params` like {seed: 0..4, size: [small, base]}.")
+    method = values.line(given["method"]).lower() if "method" in given else "grid"
+    if method not in METHODS:
+        raise BadValue(f"{shown(method)} is not a method. Write one of {', '.join(METHODS)}; `asha:` goes with any.")
+    return Sweep(
+        {values.var_name(name): _param(name, entry) for name, entry in params.items()},
+        tuple(map(_combination, values.items(given["combinations"]))) if "combinations" in given else (),
+        method,
+        _whole(given["trials"], "trials") if "trials" in given else None,
+        _whole(given["parallel"], "parallel") if "parallel" in given else None,
+        _whole(given["seed"], "seed", lowest=0) if "seed" in given else 0,
+        _asha(given["asha"]) if "asha" in given else None,
+    )
+
+
+def read_flag(typed: str) -> tuple[str, Param]:
+    name, equals, text = typed.partition("=")
+    if not equals or not text:
+        raise BadValue(f"{shown(typed)} has no values. Write it like seed=0..9 or lr=1e-3,1e-4.")
+    return values.var_name(name), _spelled(name, text)
+
+
+def _param(name: str, node: Node) -> Param:
+    if isinstance(node.value, list):
+        if len(node.value) == 1 and node.value[0].plain and ".." in values.text(node.value[0]):
+            return _param(name, node.value[0])
+        return _choices(name, [values.text(item) for item in node.value])
+    if not isinstance(node.value, dict):
+        if node.is_null:
+            raise BadValue(f"{name} has no values. Write them like [a, b] or 0..4.")
+        return (
+            _spelled(name, node.value) if node.plain or _RANGE.fullmatch(node.value) else _choices(name, [node.value])
+        )
+    (typed, ends), *others = node.value.items() or [("", node)]
+    kind = _KINDS.get(typed.lower().replace("-", "_"))
+    if kind == "choice" and not others:
+        return _choices(name, [values.text(item) for item in values.items(ends)])
+    if others or not kind or not isinstance(ends.value, list) or len(ends.value) != 2:
+        raise BadValue(f"write {name} as a list, as 0..4, or like {{log_uniform: [1e-5, 1e-2]}}, with uniform or int.")
+    if kind == "int":
+        first, last = (str(_whole(end, name, lowest=-(10**15))) for end in ends.value)
+        return _range(name, first, last, None)
+    try:
+        low, high = (float(values.text(end)) for end in ends.value)
+    except ValueError:
+        raise BadValue(f"the ends of {name}'s range must be numbers.") from None
+    if not -1e300 < low < high < 1e300 or (kind == "log_uniform" and low <= 0):
+        raise BadValue(f"{name}'s range must go from low to high{', above 0' * (kind == 'log_uniform')}. Correct it.")
+    return Param(kind, low=low, high=high)
+
+
+def _spelled(name: str, text: str) -> Param:
+    if match := _RANGE.fullmatch(text):
+        return _range(name, *match.groups())
+    try:
+        (words,) = csv.reader([text], skipinitialspace=True, strict=True)
+    except (csv.Error, ValueError):
+        raise BadValue(f'the values of {name} have an open quote or a line break. Write them like a,"b,c".') from None
+    if odd := next(
+        (w for w in words if re.fullmatch(r"[-+0-9.e]*[0-9]\.\.\.?[-+0-9.e]+|\[[^\]]*|\w+\([^)]*", w)), None
+    ):
+        raise BadValue(f"{shown(odd)} is no value for {name}. Write one range of whole numbers like 0..4, or a,b,c.")
+    return _choices(name, words)
+
+
+def _range(name: str, first: str, last: str, step: str | None) -> Param:
+    if int(first) > int(last) or not int(step or 1):
+        raise BadValue(f"{name}'s range is empty. Write it from low to high, like 0..4 or 0..100..10.")
+    width = len(first) if first.startswith("0") and first != "0" else 0
+    return Param("int", low=int(first), high=int(last), step=int(step or 1), width=width)
+
+
+def _choices(name: str, choices: list[str]) -> Param:
+    if not choices:
+        raise BadValue(f"{name} has no values. Write them like [a, b] or 0..4.")
+    return Param("choice", choices)
+
+
+def _combination(node: Node) -> dict[str, str]:
+    if not isinstance(node.value, dict):
+        raise BadValue("each of `combinations` sets vars, as in {size: small, lr: 1e-3}.")
+    return {values.var_name(name): values.text(entry) for name, entry in node.value.items()}
+
+
+def _asha(node: Node) -> Asha:
+    given = values.entries(node, Asha._fields, "asha") if isinstance(node.value, dict) else {}
+    if "min_step" not in given:
+        raise BadValue("`asha` needs the step at which trials are first compared: {min_step: 100, factor: 3}.")
+    factor = _whole(given["factor"], "factor", lowest=2) if "factor" in given else 3
+    last = _whole(given["max_step"], "max_step") if "max_step" in given else None
+    return Asha(_whole(given["min_step"], "min_step"), factor, last)
+
+
+def _whole(node: Node, key: str, lowest: int = 1) -> int:
+    text = values.line(node).replace("_", "")
+    if (
+        not re.fullmatch(r"[-+]?[0-9]{1,15}(\.0+|(\.[0-9]+)?e\+?[0-9])?", text)
+        or float(text) < lowest
+        or float(text) % 1
+    ):
+        raise BadValue(f"{key}: {shown(text)} is not a whole number{f' of {lowest} or more' * (lowest >= 0)}.")
+    return int(float(text))
+
+
+def check(sweep: Sweep, has_goal: bool, defaults: Mapping[str, str]) -> None:
+    """Once flags have had their say."""
+    continuous = [name for name, param in sweep.params.items() if param.is_continuous]
+    if sweep.method == "grid" and continuous:
+        raise BadValue(f"a grid cannot cover the range of {continuous[0]}. Set `method: random` or tpe, and `trials`.")
+    if sweep.method == "grid" and sweep.trials not in (None, sweep.size):
+        raise BadValue(f"the grid has {units.plural(sweep.size, 'trial')}. Remove `trials`, or set `method: random`.")
+    if sweep.method != "grid" and not sweep.trials:
+        raise BadValue(f"`method: {sweep.method}` needs a budget. Add `trials: 64`.")
+    if sweep.size > MAX_TRIALS:
+        raise BadValue(f"{sweep.size:,} trials are over the limit of {MAX_TRIALS:,}. Use fewer values, or a search.")
+    if (sweep.method == "tpe" or sweep.asha) and not has_goal:
+        raise BadValue("this search needs to know what is good. Add `metric: {name: val_loss, goal: min}`.")
+    for name in sweep.names:
+        is_listed = [name in entry for entry in sweep.combinations]
+        if name in sweep.params and any(is_listed):
+            raise BadValue(f"{name} is among both the params and the combinations. Keep one.")
+        if any(is_listed) and not all(is_listed) and name not in defaults:
+            raise BadValue(f"some combinations lack {name}. Add it to them, or give it a default under `vars`.")

@@ -1,0 +1,83 @@
+"""How a sweep's trials are spread over jobs."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hpckit.runs.record import Layout
+from hpckit.spec.experiment import Experiment
+
+_SEARCHERS = 4  # trials at once, unless `parallel` says: a search learns only from those that have got somewhere
+_SLACK = 60  # seconds for each trial of a worker, around its own limit
+
+
+class Room(NamedTuple):
+    """What the site allows."""
+
+    array_size: int = 1001
+    jobs: int = 5000  # that may be queued now
+    time: int | None = None  # seconds
+
+
+def per_gpu(experiment: Experiment) -> int:
+    share = experiment.gpus and experiment.gpus.share
+    return max(1, int(1.01 / share)) if share else 1  # 0.334 is meant as a third
+
+
+def on_slurm(experiment: Experiment, again: Sequence[int] | None, room: Room) -> Layout:
+    sweep = experiment.sweep
+    assert sweep
+    count = sweep.size if again is None else len(again)
+    is_adaptive = sweep.method == "tpe" or bool(sweep.asha)
+    parallel = min(count, sweep.parallel or (max(_SEARCHERS, per_gpu(experiment)) if is_adaptive else count))
+    if per_gpu(experiment) == 1 and not is_adaptive and count <= room.jobs:
+        return _layout(experiment, again, count, 1, parallel, room.array_size, is_shared=False)
+    workers = max(1, min(math.ceil(parallel / per_gpu(experiment)), room.jobs, room.array_size))
+    slots = min(per_gpu(experiment), math.ceil(parallel / workers))
+    parallel = min(parallel, workers * slots)
+    job = _for_slots(experiment, slots, experiment.gpu_count)
+    if experiment.time:  # with less, a worker goes on in a new job
+        wanted = (experiment.time + _SLACK) * math.ceil(count / parallel)
+        job = replace(job, time=max(experiment.time, min(wanted, room.time or 86400)))
+    return _layout(job, again, workers, slots, parallel, room.array_size, is_shared=True)
+
+
+def on_this_machine(experiment: Experiment, again: Sequence[int] | None, gpus: int) -> Layout:
+    sweep = experiment.sweep
+    assert sweep
+    count, each = sweep.size if again is None else len(again), experiment.gpu_count
+    fitting = gpus // each * per_gpu(experiment) if each else (os.cpu_count() or 1) // (experiment.cpus or 1)
+    slots = max(1, min(count, min(sweep.parallel or fitting, fitting) if each else sweep.parallel or fitting))
+    job = replace(_for_slots(experiment, slots, math.ceil(slots / per_gpu(experiment)) * each), time=None)
+    return _layout(job, again, 1, slots, slots, 1, is_shared=True)
+
+
+def _for_slots(experiment: Experiment, slots: int, gpus: int) -> Experiment:
+    if slots == 1:
+        return experiment
+    cpus = (experiment.cpus or experiment.ranks_per_node) * slots
+    shared = experiment.gpus and experiment.gpus._replace(number=gpus)
+    return replace(experiment, cpus=cpus, mem=experiment.mem and experiment.mem * slots, gpus=shared)
+
+
+def _layout(
+    job: Experiment,
+    again: Sequence[int] | None,
+    workers: int,
+    slots: int,
+    parallel: int,
+    array_size: int,
+    is_shared: bool,
+) -> Layout:
+    """The worker gives the warnings and restarts, so its job asks for neither."""
+    return Layout(
+        job=replace(job, sweep=None, requeue=None, warn=None).to_json(),
+        workers=workers,
+        slots=slots,
+        parallel=parallel,
+        array_size=array_size,
+        is_shared=is_shared,
+        again=None if again is None else list(again),
+    )

@@ -1,0 +1,110 @@
+"""Dividing a worker's GPUs, CPUs and ports among its slots, and seeing what each trial takes."""
+
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+from hpckit.spec.experiment import Experiment
+from hpckit.staging.job_sampler import cgroup_file, field, memory, read
+from hpckit.sweeps.layout import per_gpu
+
+_ports: dict[int, int] = {}  # by slot
+
+
+def variables(experiment: Experiment, slot: int, slots: int) -> dict[str, str]:
+    """What tells a trial its part of the job."""
+    own = {"HPCKIT_RUN_PORT": str(_port(slot))}
+    if not experiment.launcher:  # which finds its own
+        own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": own["HPCKIT_RUN_PORT"]}
+    if slots == 1:
+        return own
+    cpus = str(experiment.cpus or experiment.ranks_per_node)
+    own |= dict.fromkeys(("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"), cpus)
+    own |= {"SLURM_MEM_PER_NODE": str(experiment.mem)} if experiment.mem else {}
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if experiment.gpu_count else ():
+        if given := [gpu for gpu in os.environ.get(name, "").split(",") if gpu]:
+            first = slot * experiment.gpu_count % len(given)
+            own[name] = ",".join(given[first : first + experiment.gpu_count])
+    if per_gpu(experiment) > 1:  # each of these would take most of the GPU at once
+        own |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    return own
+
+
+def cores(slot: int, slots: int) -> list[int] | None:
+    """Only where Slurm has bound the job to CPUs of its own."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    is_bound = "SLURM_CLUSTER_NAME" in os.environ and len(allowed) == int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
+    each = len(allowed) // slots
+    return allowed[slot * each : (slot + 1) * each] if is_bound and each and slots > 1 else None
+
+
+def _port(slot: int) -> int:
+    """Below those that the kernel hands out. Workers on one node differ in their process ids."""
+    port = _ports.get(slot) or 10000 + (os.getpid() * 61 + slot) % 10000
+    for port in (10000 + (port + step) % 10000 for step in range(10000)):
+        if port not in {taken for other, taken in _ports.items() if other != slot}:
+            with suppress(OSError), socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+                break
+    _ports[slot] = port
+    return port
+
+
+def processes_of(sessions: Collection[int]) -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {session: [] for session in sessions}
+    for pid in psutil.pids():
+        with suppress(OSError, KeyError):
+            found[os.getsid(pid)].append(pid)
+    return found
+
+
+def is_over(pids: list[int], megabytes: int) -> bool:
+    """The cheap sum counts shared pages many times, so it can only acquit."""
+    at_most = sum(field(read(f"/proc/{pid}/status"), "VmRSS") for pid in pids) // 1024
+    return at_most > megabytes and memory(pids, None)[0] > megabytes
+
+
+def kills_for_memory() -> int:
+    """How often the kernel has killed something in this job."""
+    folder = os.path.dirname(cgroup_file(os.environ.get("SLURM_JOB_ID", "none")) or "/nowhere/")
+    own = next((line for line in read("/proc/self/cgroup").splitlines() if ":memory:" in line), "").rpartition(":")[2]
+    texts = (
+        f"{folder}/memory.events",
+        f"{folder}/memory.oom_control",
+        f"/sys/fs/cgroup/memory{own}/memory.oom_control",
+    )
+    return sum(field(read(path), "oom_kill") for path in texts)
+
+
+class GpuWatch:
+    """The most GPU memory that each session has held. It has a thread, as nvidia-smi can hang."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[int, int] = {}
+        self.size: int | None = None
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        start = time.monotonic()
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            self.size = min(row[0] for row in _query("--query-gpu=memory.total"))
+            while True:
+                held: dict[int, int] = {}
+                for pid, megabytes in _query("--query-compute-apps=pid,used_memory"):
+                    with suppress(OSError):
+                        held[os.getsid(pid)] = held.get(os.getsid(pid), 0) + megabytes
+                self.peaks |= {session: max(used, self.peaks.get(session, 0)) for session, used in held.items()}
+                time.sleep(min(2 + (time.monotonic() - start) / 30, 15))
+
+
+def _query(what: str) -> list[list[int]]:
+    argv = ["nvidia-smi", what, "--format=csv,noheader,nounits"]
+    said = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60).stdout
+    rows = ([cell.strip() for cell in line.split(",")] for line in said.splitlines())
+    return [list(map(int, row)) for row in rows if all(cell.isdecimal() for cell in row)]

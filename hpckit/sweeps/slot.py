@@ -1,0 +1,115 @@
+"""One attempt of one trial, as a process of a worker."""
+
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from hpckit.results.metrics import LogScanner, Metrics
+from hpckit.runs.run import DONE_NAME, STOP_NAME
+from hpckit.runs.trials import Trial
+from hpckit.staging.thaw import make_writable
+from hpckit.sweeps import shares
+
+AGAIN = "PENDING"  # as the end of an attempt: the trial is to be taken up again
+KILL_WAIT = 8  # seconds from TERM to KILL, within the 10 that a cancelled job has
+_EVENT_FILE_SECONDS = 5
+
+
+class Slot:
+    def __init__(self, trial: Trial, index: int, slots: int) -> None:
+        self.trial, self.index, self.experiment = trial, index, trial.experiment
+        self.started, self.kills_before = time.monotonic(), shares.kills_for_memory()
+        self.ending: str | None = None  # the state for which the worker has ended it
+        self.is_warned = self.is_own_limit = False
+        self.stopped_at: tuple[int, float] | None = None  # the rung and the value, if it was pruned
+        self._kill_at = self._next_look = math.inf
+        asha = trial.trials.spec.asha
+        self._rung = asha.min_step if asha else None
+        self.process = self._start(shares.variables(self.experiment, index, slots), shares.cores(index, slots))
+
+    def _start(self, variables: Mapping[str, str], cores: list[int] | None) -> "subprocess.Popen[bytes]":
+        trial, code = self.trial, self.trial.record["code"]
+        is_first = not trial.log.exists()
+        trial.dir.mkdir(parents=True, exist_ok=True)
+        if code and trial.tree.exists():
+            make_writable(trial.tree, trial.storage / "code" / code["snapshot"])
+        for name in (STOP_NAME, DONE_NAME):
+            (trial.dir / name).unlink(missing_ok=True)
+        own = {**variables, "HPCKIT_RUN_ID": trial.id, "HPCKIT_RUN_DIR": str(trial.dir)}
+        own |= {f"HPCKIT_RUN_VAR_{name}": self.experiment.vars[name] for name in trial.trials.spec.names}
+        with open(trial.log, "a") as log:
+            log.write("" if is_first else f"hpckit: resumed, on {trial.status.nodes}.\n")
+            log.flush()
+            self._scanner = LogScanner(trial.log, self.experiment, log.tell())
+            process = subprocess.Popen(
+                ["bash", trial.script],
+                cwd=trial.dir,
+                env={**os.environ, **own},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        with suppress(OSError):
+            if cores:
+                os.sched_setaffinity(process.pid, cores)
+        self._next_look = self.started + _EVENT_FILE_SECONDS
+        return process
+
+    def warn(self) -> None:
+        if not self.is_warned and not self.ending and self.trial.events().get("start"):
+            (self.trial.dir / STOP_NAME).touch()
+            self.is_warned = True
+
+    def end(self, state: str, at_once: bool = False) -> None:
+        if self.ending or self.trial.events().has_ended:  # its program has finished, and the script only tidies up
+            return
+        self.ending, self._kill_at = state, time.monotonic() + (0 if at_once else KILL_WAIT)
+        if not at_once:
+            self.process.terminate()
+
+    def has_ended(self) -> bool:
+        if self.process.poll() is None and time.monotonic() < self._kill_at:
+            return False
+        kill_session(self.process.pid)
+        self.process.wait()
+        return True
+
+    def new_rungs(self, has_ended: bool = False) -> Iterator[tuple[int, float]]:
+        """ASHA's steps that the trial has reached since, each with the first value from there on."""
+        asha, metric = self.trial.trials.spec.asha, self.experiment.metric
+        if not (asha and metric and self._rung):
+            return
+        self._scanner.advance()
+        series = self._scanner.table.series.get(metric.name)
+        if not series and (has_ended or time.monotonic() > self._next_look):
+            series = Metrics(self.trial).update(has_ended).written().get(metric.name)
+            self._next_look = time.monotonic() + _EVENT_FILE_SECONDS
+        while series and series.steps[-1] >= self._rung and self._rung < (asha.max_step or math.inf):
+            rung, self._rung = self._rung, self._rung * asha.factor
+            yield rung, next(value for step, value in series.points() if step >= rung)
+
+    def outcome(self) -> tuple[str, int | None]:
+        """The state and the program's exit code."""
+        code = self.trial.events().exit_code
+        is_done = (self.trial.dir / DONE_NAME).exists()
+        if self.ending and not (self.ending == AGAIN and is_done):
+            return self.ending, None
+        if self.is_warned and (self.experiment.requeue or not self.is_own_limit) and not is_done:
+            return AGAIN, None
+        if code in (None, 137) and shares.kills_for_memory() > self.kills_before:
+            return "OUT_OF_MEMORY", code
+        return "COMPLETED" if code == 0 or self.ending else "FAILED", code
+
+
+def kill_session(session: int) -> None:
+    for _ in range(3):  # a process may fork while its siblings are being killed
+        for pid in (pids := shares.processes_of([session])[session]):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        if not pids:
+            return

@@ -1,0 +1,98 @@
+"""`hpckit.submit` and `hpckit.Executor`, from a user's own program."""
+
+import textwrap
+
+
+def program(site, text, **options):
+    site.write({"launch.py": "import hpckit\n" + textwrap.dedent(text)})
+    return site.call("python", "launch.py", **options).stdout
+
+
+def test_a_run_can_be_waited_for_read_and_cancelled(site):
+    site.write({"exp.yaml": 'run: echo "step:1 loss:$lr $word"\nvars: {lr: 1, word: x}'})
+    program(
+        site,
+        """
+        import pytest
+        run = hpckit.submit("exp.yaml", vars={"lr": 0.5}, name="a")
+        assert (run.id, run.wait(), run.logs(), run.metrics()) == ("a-1", "COMPLETED", "step:1 loss:0.5 x\\n", {"loss": [(1, 0.5)]})
+        sweep = hpckit.submit("exp.yaml", sweep={"word": ['a,"b"', "0..1"], "lr": range(2, 3)})
+        assert sweep.wait() == "COMPLETED"
+        assert [trial.logs().split()[1:] for trial in sweep.trials()] == [["loss:2", 'a,"b"'], ["loss:2", "0..1"]]
+        slow = hpckit.submit(command=["sleep", "99"])
+        with pytest.raises(TimeoutError):
+            slow.wait(timeout=0.5)
+        slow.cancel()
+        assert slow.wait() == "CANCELLED"
+        with pytest.raises(hpckit.InputError, match="not an amount of memory"):
+            hpckit.submit("exp.yaml", mem="lots")
+        """,
+    )
+
+
+def test_a_simple_slurm_object_keeps_its_quoting(slurm):
+    said = program(
+        slurm,
+        r"""
+        import datetime, simple_slurm
+        job = simple_slurm.Slurm(job_name='a "b" #c', time=datetime.timedelta(minutes=5), comment="$(touch hit)", requeue=True)
+        job.add_cmd("cat <<'EOF'\n`hostname` \\\\ $HOME\nEOF")
+        run = hpckit.submit(job, 'echo "$SLURM_JOB_NAME" $(hostname)')
+        run.wait()
+        print(run.logs(), end="")
+        """,
+    )
+    assert said == '`hostname` \\\\ $HOME\na "b" #c cpu-001\n'
+    assert [path.name for path in slurm.project.iterdir() if path.suffix != ".out"] == ["launch.py"]
+
+
+def test_functions_run_on_frozen_code(site):
+    site.write({"exp.yaml": "name: calls\nenv: {WHO: me}", "helper.py": "def power(a, b): return a**b"})
+    program(
+        site,
+        """
+        import os, pathlib, pytest, submitit, helper
+        executor = hpckit.Executor("exp.yaml", timeout_min=5)
+        assert isinstance(executor, submitit.Executor)
+        one = executor.submit(lambda end: os.environ["WHO"] + end + str(submitit.JobEnvironment().global_rank), end="!")
+        many = executor.map_array(helper.power, [2, 3, 0], [3, 2, -1])
+        pathlib.Path("helper.py").write_text("")
+        assert (one.result(), many[0].result(), many[1].result()) == ("me!0", 8, 9)
+        with pytest.raises(submitit.core.utils.FailedJobError, match="ZeroDivisionError"):
+            many[2].result()
+        assert (many[2].job_id, "ZeroDivisionError" in many[2].stderr() + str(many[2].exception())) == ("calls-2.2", True)
+        slow = executor.submit(__import__("time").sleep, 99)
+        slow.cancel()
+        assert slow.done(force_check=True) and slow.state == "CANCELLED"
+        """,
+    )
+    assert [run["id"] for run in site.json("ps")] == ["calls-1", "calls-2", "calls-3"]
+
+
+def test_a_checkpointable_goes_on_after_the_warning(site):
+    site.write({"exp.yaml": "mem: 1G"})
+    program(
+        site,
+        """
+        import os, pathlib, time, submitit
+        class Counter(submitit.helpers.Checkpointable):
+            starts = 0
+            def __call__(self, unit):
+                self.starts += 1
+                if self.starts == 1:
+                    pathlib.Path(os.environ["HPCKIT_STOP_FILE"]).touch()
+                    time.sleep(99)
+                return self.starts * unit
+        executor = hpckit.Executor()
+        jobs = [executor.submit(Counter(), 1), *executor.map_array(Counter(), [10, 100])]
+        assert [job.result() for job in jobs] == [2, 20, 200]
+        """,
+    )
+
+
+def test_an_env_without_submitit_is_refused(local):
+    local.sh("python3 -m venv --without-pip ~/bare")
+    local.write({"exp.yaml": "venv: ~/bare"})
+    check = "import pytest\nwith pytest.raises(hpckit.InputError, match='cannot import submitit'): hpckit.Executor().submit(int)"
+    program(local, check)
+    assert local.json("ps") == []

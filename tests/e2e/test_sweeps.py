@@ -1,0 +1,214 @@
+"""Sweeps, on this machine and on Slurm."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+from support.site import until
+
+# Prints a learning curve that ends at `floor`.
+CURVE = "for step in $(seq 27); do echo step:$step loss:$floor.$((50 - step)); sleep 0.1; done"
+HOLD = 'touch "$HOME/started-$n"; until [[ -e $HOME/go ]]; do sleep 0.2; done'
+
+
+def ended(site, run):
+    site.hpckit("wait", run["id"], code=None)
+    return site.show(run)
+
+
+def states(sweep):
+    return [trial["state"] for trial in sweep["trials"]]
+
+
+def started(site, count):
+    until(lambda: len(list(site.home.glob("started-*"))) >= count, f"{count} trials")
+
+
+def test_a_grid_runs_each_trial_once_with_its_values_as_typed(site):
+    odd = "a b 'c' \"d\" $HOME `e` \\ ,*"
+    exp = {"run": 'printf "%s|" "$size" "$lr" "$seed" "$HPCKIT_RUN_ID" | tee -a out; echo; echo loss=$((10#$seed))'}
+    exp |= {"metric": {"name": "loss", "goal": "max"}, "vars": {"lr": "3e-4"}, "env": {"SEEN": "$seed"}}
+    exp["sweep"] = {"combinations": [{"size": odd, "lr": "1.10"}, {"size": "no"}], "parallel": 3}
+    site.write({"exp.yaml": json.dumps(exp)})
+    sweep = ended(site, site.submit("--sweep", "seed=08..09"))
+    values = [(size, lr, seed) for size, lr in ((odd, "1.10"), ("no", "3e-4")) for seed in ("08", "09")]
+    assert [Path(trial["workdir"], "out").read_text() for trial in sweep["trials"]] == [
+        "|".join([*own, f"project-1.{number}|"]) for number, own in enumerate(values)
+    ]
+    assert (sweep["state"], sweep["trial_states"], sweep["best"]["id"]) == (
+        "COMPLETED",
+        {"COMPLETED": 4},
+        "project-1.1",
+    )
+    assert "4 of 4 trials done" in site.hpckit("ps").stdout
+    assert "hpckit rerun project-1.1" in site.hpckit("show").stdout
+    assert site.hpckit("logs", "project.3").stdout == "no|3e-4|09|project-1.3|\nloss=9\n"
+    assert site.json("metrics")["project-1.2"] == {"loss": [[1, 8]]}
+    assert Path(site.json("results", "pull")["folder"], "trials/3/work/out").exists()
+    assert site.completed(site.json("rerun", "project-1.3")[0])["text"].startswith("no|3e-4|09|project-2|")
+    assert "has trials 0 to 3" in site.refused("logs", "project-1.4")
+
+
+def test_only_the_failures_are_repeated(site):
+    site.write({"exp.yaml": "run: echo $n >>~/ran; [[ $n != 1 || -e ~/fixed ]]\nsweep: {params: {n: 0..2}}"})
+    run = site.submit()
+    assert "hpckit why project-1.1, then: hpckit rerun project-1 --failed" in site.hpckit("wait", code=1).stderr
+    assert states(site.show(run)) == ["COMPLETED", "FAILED", "COMPLETED"]
+    assert site.json("show", "project-1.1")["exit_code"] == 1
+    assert "keeps its trials' values" in site.refused("rerun", "--failed", "--sweep", "n=0..5")
+    (site.home / "fixed").touch()
+    site.hpckit("rerun", "--failed", "--wait")
+    assert states(site.show(run)) == ["COMPLETED"] * 3
+    assert sorted((site.home / "ran").read_text().split()) == ["0", "1", "1", "2"]
+    assert "no failed trials" in site.refused("rerun", "--failed")
+
+
+def test_cancel_takes_a_trial_or_the_sweep(site):
+    site.write({"exp.yaml": f"run: {HOLD}\nsweep: {{params: {{n: 0..4}}, parallel: 1}}"})
+    run = site.submit()
+    started(site, 1)
+    assert [trial["state"] for trial in site.json("cancel", "project-1.1", "project-1.0")] == ["CANCELLED"] * 2
+    started(site, 2)
+    assert {path.name for path in site.home.glob("started-*")} == {"started-0", "started-2"}
+    site.hpckit("cancel", run["id"])
+    assert (sweep := ended(site, run))["state"] == "CANCELLED"
+    assert states(sweep) == ["CANCELLED"] * 5
+    (site.home / "go").touch()
+    site.hpckit("rerun", "--resume", "--wait")
+    assert states(site.show(run)) == ["CANCELLED"] * 2 + ["COMPLETED"] * 3
+
+
+def test_a_trial_has_its_own_time_limit_and_restarts(local):
+    run = "echo x >>tries; [[ $n == slow ]] && sleep 99; until [[ -e $HPCKIT_STOP_FILE || $(wc -l <tries) == 2 ]]; do sleep 0.1; done"
+    local.write({"exp.yaml": f"run: {run}\ntime: 4s\nsweep: {{params: {{n: [slow, saves]}}}}"})
+    plain = local.submit()
+    local.write({"exp.yaml": (local.project / "exp.yaml").read_text() + "\nrequeue: 1\nwarn: {before: 2s}"})
+    assert states(ended(local, local.submit())) == ["FAILED", "COMPLETED"]
+    assert local.json("why", "project-2.0")["cause"] == "requeue_limit"
+    assert states(ended(local, plain)) == ["TIMEOUT"] * 2
+
+
+def test_a_worker_that_is_killed_takes_its_trials_up_again(site):
+    site.write({"exp.yaml": f"run: echo $$ >>~/pids; {HOLD}\nsweep: {{params: {{n: [0]}}}}"})
+    run = site.submit()
+    started(site, 1)
+    (first,) = map(int, (site.home / "pids").read_text().split())
+    psutil.Process(first).parent().kill()
+    until(lambda: len((site.home / "pids").read_text().split()) == 2)
+    assert not psutil.pid_exists(first) or psutil.Process(first).status() == "zombie"
+    (site.home / "go").touch()
+    assert ended(site, run)["state"] == "COMPLETED"
+
+
+def test_a_search_is_repeatable_and_stays_in_its_ranges(local):
+    params = "{lr: {log_uniform: [1e-5, 1e-2]}, p: {uniform: [0, 1]}, k: {int: [2, 4]}, size: [s, 1.10]}"
+    exp = f"run: echo loss=$p $lr $k $size\nmetric: {{name: loss, goal: min}}\nsweep: {{params: {params}, trials: 12, method: "
+    local.write({"a.yaml": exp + "random, seed: 1}", "b.yaml": exp + "random, seed: 2}", "c.yaml": exp + "tpe}"})
+    runs = local.json("submit", "a.yaml", "a.yaml", "b.yaml", "c.yaml")
+    first, same, other, tpe = ([trial["params"] for trial in ended(local, run)["trials"]] for run in runs)
+    assert first == same != other
+    for params in (*first, *tpe):
+        assert 1e-5 <= float(params["lr"]) <= 1e-2
+        assert (params["k"] in "234", params["size"] in ("s", "1.10")) == (True, True)
+    assert local.show(runs[3])["best"]["value"] == min(float(params["p"]) for params in tpe)
+
+
+def test_a_metric_that_never_appears_stops_the_search(local):
+    sweep = "{params: {p: 0..9}, method: tpe, trials: 50, parallel: 1}"
+    local.write({"exp.yaml": f"run: echo accuracy=$p\nmetric: {{name: loss, goal: min}}\nsweep: {sweep}"})
+    assert ended(local, local.submit())["trial_states"] == {"COMPLETED": 3, "CANCELLED": 47}
+    assert "has reported loss, so no more were started. project-1.0 has: accuracy" in local.hpckit("why").stdout
+
+
+def test_asha_on_both_nodes_with_a_worker_killed(slurm):
+    sweep = "{params: {floor: [2, 5, 1, 7, 8, 6, 9, 4, 3]}, parallel: 2, asha: {min_step: 3}}"
+    exp = f"run: touch ~/started-$HPCKIT_RUN_ID-$HOSTNAME; n=$floor; [[ $n != 1 ]] || {{ {HOLD}; }}; {CURVE}"
+    slurm.write(
+        {"exp.yaml": f"{exp}\npartition: a800\ncpus: 17\nmem: 1G\nmetric: {{name: loss, goal: min}}\nsweep: {sweep}"}
+    )
+    slurm.write(
+        {
+            "exp.yaml": (slurm.project / "exp.yaml")
+            .read_text()
+            .replace("n=$floor", "until ls ~/started-*.[01]-* | wc -l | grep -q 2; do sleep 0.2; done; n=$floor")
+        }
+    )
+    run = slurm.submit()
+    until((slurm.home / "started-1").exists)
+    assert {path.name[-7:] for path in slurm.home.glob("started-project*")} == {"gpu-001", "gpu-002"}
+    # With no word to anybody: the trial, the worker and the job's script.
+    trial = next(
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if "trial.sh" in " ".join(p.info["cmdline"] or ())
+        and p.environ().get("HPCKIT_RUN_DIR") == f"{run['dir']}/trials/2"
+    )
+    worker = next(parent for parent in trial.parents() if "hpckit.sweeps.worker" in parent.cmdline())
+    for process in (worker.parent(), worker, *worker.children(recursive=True)):
+        os.kill(process.pid, signal.SIGKILL) if process.is_running() else None
+    (slurm.home / "go").touch()
+    sweep = ended(slurm, run)
+    assert (sweep["state"], sweep["best"]["params"], sweep["best"]["value"]) == ("COMPLETED", {"floor": "1"}, 1.23)
+    assert set(states(sweep)[3:]) == {"PRUNED"}
+    assert "step:27" not in Path(sweep["trials"][6]["log"]).read_text()
+    assert slurm.json("why", "project-1.6")["cause"] == "pruned"
+    slurm.hpckit("metrics", "--plot", "trials.png")
+
+
+def test_eight_trials_share_each_gpu_that_slurm_gave(mini):
+    mini.cluster.conf.write_text(mini.cluster.conf.read_text().replace("CPUs=8", "CPUs=32"))
+    mini.cluster.forget()
+    other = mini.submit("--gpu", "1", "--", "echo $CUDA_VISIBLE_DEVICES; sleep 99")
+    mini.logged(other, "0")
+    mini.write(
+        {"exp.yaml": f"run: echo $CUDA_VISIBLE_DEVICES $MASTER_PORT $OMP_NUM_THREADS; {HOLD}\ngpus: 0.125\ncpus: 1"}
+    )
+    run = mini.submit("--sweep", "n=0..15")
+    started(mini, 16)
+    assert states(sweep := mini.show(run)) == ["RUNNING"] * 16
+    gpus, ports, threads = zip(*(Path(trial["log"]).read_text().split() for trial in sweep["trials"]), strict=True)
+    assert (sorted(gpus), len(set(ports)), set(threads)) == (["1"] * 8 + ["2"] * 8, 16, {"1"})
+    (mini.home / "go").touch()
+    assert ended(mini, run)["state"] == "COMPLETED"
+
+
+def test_a_packed_trial_does_not_take_its_neighbours_along(slurm):
+    program = """
+        import os, sys, time
+        kind = os.environ["n"]
+        open(os.path.expanduser(f"~/started-{kind}"), "w").write(str(os.getpid()))
+        if kind == "hog":
+            held = b"x" * 400 * 2**20
+        if kind == "crash":
+            os.abort()
+        while not os.path.exists(os.path.expanduser("~/go")):
+            time.sleep(0.1)
+        if kind == "cuda":
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    """
+    smi = "#!/bin/sh\ncase $1 in *apps*) touch ~/asked-$(cat ~/started-cuda); echo $(cat ~/started-cuda), 30000 ;; *) echo 81920 ;; esac"
+    slurm.write({"train.py": program, "exp.yaml": "run: python3 train.py $n\npartition: a800\ngpus: 0.25\nmem: 200M"})
+    slurm.write({"nvidia-smi": smi}, slurm.bin)
+    (slurm.bin / "nvidia-smi").chmod(0o755)
+    run = slurm.submit("--sweep", "n=fine,hog,crash,cuda")
+    until(lambda: states(slurm.show(run)) == ["RUNNING", "OUT_OF_MEMORY", "FAILED", "RUNNING"])
+    until(lambda: list(slurm.home.glob("asked-[0-9]*")))
+    assert slurm.job_field(run, "MinMemory") == "800M"
+    (slurm.home / "go").touch()
+    assert states(ended(slurm, run))[0] == "COMPLETED"
+    assert slurm.json("why", "project-1.1")["advice"] == "hpckit rerun project-1 --failed --mem 400M"
+    why = slurm.json("why", "project-1.3")
+    assert "It held 29.3 GB of GPU memory, which does not fit `gpus: 0.25`, which is 20 GB" in why["message"]
+    assert why["advice"] == "hpckit rerun project-1 --failed --gpu 0.5"
+
+
+def test_a_rendered_grid_runs_without_hpckit(slurm):
+    sweep = "{combinations: [{a: 'x y'}, {a: $z}], params: {n: 01..05..4}, parallel: 2}"
+    slurm.write({"exp.yaml": f'run: echo "$a/$n" >>~/ran\nsweep: {sweep}'})
+    slurm.hpckit("render", "-o", "job.sbatch")
+    slurm.call("shellcheck", "job.sbatch")
+    slurm.sbatch("--wait", "job.sbatch")
+    assert sorted((slurm.home / "ran").read_text().splitlines()) == ["$z/01", "$z/05", "x y/01", "x y/05"]
+    assert "only a plain grid" in slurm.refused("render", "--gpu", "0.5")

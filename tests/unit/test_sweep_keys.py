@@ -1,0 +1,87 @@
+import pytest
+
+from hpckit.errors import InputError
+from hpckit.spec.experiment import Experiment
+from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.problems import Problems
+from hpckit.sweeps import layout
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **flags):
+        (file := tmp_path / "exp.yaml").write_text(f"run: x\n{text}")
+        experiment, _ = load_file(file, Overrides(**flags), problems := Problems())
+        problems.raise_if_any()
+        return experiment
+
+    return load
+
+
+def grid(experiment):
+    sweep = Experiment.from_json(experiment.to_json()).sweep
+    return [" ".join(sweep.grid_values(number).values()) for number in range(sweep.size)]
+
+
+@pytest.mark.parametrize(
+    ("typed", "values"),
+    [
+        ("0..2", ["0", "1", "2"]),
+        ("[0..1]", ["0", "1"]),
+        ("'-1..1..2'", ["-1", "1"]),
+        ("[1e-3, 3.10, no, '', 010]", ["1e-3", "3.10", "no", "", "010"]),
+        ("1e-3, 1e-4", ["1e-3", "1e-4"]),
+        ("'a, b'", ["a, b"]),
+        ("../data", ["../data"]),
+        ("{int: [1, 2]}", ["1", "2"]),
+    ],
+)
+def test_values(load, typed, values):
+    assert grid(load(f"sweep:\n  params:\n    a: {typed}")) == values
+
+
+def test_flags_add_replace_and_pin(load):
+    text = "sweep: {params: {a: [1, 2], b: [3, 4]}}"
+    assert grid(load(text, sweeps=['b=x,"y,z"'])) == ["1 x", "1 y,z", "2 x", "2 y,z"]
+    assert grid(load(text, assignments=["a=9"])) == ["3", "4"]
+    pinned = load(text, assignments=["a=9", "b=8"])
+    assert (pinned.sweep, pinned.vars) == (None, {"a": "9", "b": "8"})
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("{params: {a: 0..999999999999, b: 0..999999999999}}", "over the limit of 100,000"),
+        ("{params: {a: 0..3}, method: random, trials: 1e6}", "over the limit of 100,000"),
+        ("{seed_: 0..4}", "go under `params`"),
+        ("{seed: 0..4}", "seed: '0..4' is not a whole number"),
+        ("{params: {a: 4..0}}", "range is empty"),
+        ("{params: {a: 0.1..0.5}}", "is no value for a"),
+        ("{params: {a: []}}", "has no values"),
+        ("{params: {PATH: [a]}}", "would change how the job runs"),
+        ("{params: {a: {uniform: [0, 1]}}}", "a grid cannot cover"),
+        ("{params: {a: {log_uniform: [0, 1]}}, method: random, trials: 3}", "above 0"),
+        ("{params: {a: [1]}, method: random}", "needs a budget"),
+        ("{params: {a: [1]}, asha: {min_step: 1}}", "needs to know what is good"),
+        ("{combinations: [{a: 1}, {b: 1}]}", "some combinations lack a"),
+        ("{parallel: 2}", "nothing to sweep"),
+    ],
+)
+def test_mistakes(load, text, said):
+    with pytest.raises(InputError, match=f"exp.yaml:2: .*{said}"):
+        load(f"sweep: {text}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "room", "expected"),
+    [
+        ("gpus: 1", {}, (100, 1, 100, False, 2, 3600)),
+        ("gpus: 1/8", {}, (13, 8, 100, True, 16, 3660)),
+        ("gpus: 0.33", {"jobs": 2, "time": 7200}, (2, 3, 6, True, 6, 7200)),
+        ("gpus: 1", {"jobs": 50}, (50, 1, 50, True, 2, 7320)),
+    ],
+)
+def test_layouts(load, keys, room, expected):
+    found = layout.on_slurm(load(f"{keys}\ncpus: 2\ntime: 1h", sweeps=["a=1..100"]), None, layout.Room(**room))
+    own = [found[key] for key in ("workers", "slots", "parallel", "is_shared")]
+    assert (*own, found["job"]["cpus"], found["job"]["time"]) == expected
