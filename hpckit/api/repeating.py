@@ -1,5 +1,7 @@
 """Planning a run that repeats or continues an earlier one."""
 
+import json
+
 from hpckit.api import Progress
 from hpckit.api.drafts import redraft
 from hpckit.api.planning import Options, Plan, Planner
@@ -33,7 +35,8 @@ def plan_rerun(
         problems.add("--name", "a resumed run keeps its id. Leave out --name, or --resume.")
     draft = redraft(run, overrides, config, problems, progress)
     before, now = (
-        sweep and sweep._replace(parallel=None).to_json() for sweep in (run.experiment.sweep, draft.experiment.sweep)
+        sweep and json.dumps(sweep._replace(parallel=None).to_json())
+        for sweep in (run.experiment.sweep, draft.experiment.sweep)
     )
     if continues and before != now:
         problems.raise_if_any()

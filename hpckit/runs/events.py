@@ -2,8 +2,8 @@
 
 The script notes `start JOB NODES`, `signal NAME` and `exit CODE`. Under `requeue` it adds `pause CAUSE`, or
 `unfinished REASON` if it gets no further attempt. The local scheduler adds `wait REASON` and `end STATE [REASON]`, and
-`hpckit cancel` adds `cancel USER`. A push adds `pushing` and `pushed`, and a debug session `ready ...` and `idle SECONDS`.
- A task of an array ends its lines with `task=INDEX:ITS_OWN_JOB_ID`.
+`hpckit cancel` adds `cancel USER`. A push adds `pushing` and `pushed`, a trial `warned`, and a debug session `ready`
+and `idle`. A task of an array ends its lines with `task=INDEX:ITS_OWN_JOB_ID`.
 """
 
 import time
@@ -45,7 +45,7 @@ class Events:
             events = self._by_task.setdefault(task, {})
             if words[1] == "start":  # after a requeue, how the attempt before ended does not count
                 self._earlier += [dict(events)] if "start" in events and not task else []
-                for kind in ("exit", "signal", "pause", "unfinished", "wait"):
+                for kind in ("exit", "signal", "pause", "unfinished", "wait", "warned"):
                     events.pop(kind, None)
             events[words[1]] = Event(int(words[0]), words[2:])
         first = next(iter(self.tasks), None)

@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hpckit.runs.journal import Entry, Journal
 from hpckit.runs.record import Record
@@ -155,7 +156,9 @@ class Trial(Run):
         status = status._replace(started=entry.get("started"), nodes=entry.get("node"))
         if state != entry["state"] or not status.finished:
             return status
-        ending = {key: entry.get(key) for key in ("ended", "exit_code", "reason")} | {"metric": entry.get("value")}
+        ending: dict[str, Any] = {key: entry.get(key) for key in ("ended", "exit_code", "reason")} | {
+            "metric": entry.get("value")
+        }
         return Status(**status._asdict() | ending)
 
     def cancel(self) -> None:

@@ -169,7 +169,12 @@ def _spelled(name: str, text: str) -> Param:
     except (csv.Error, ValueError):
         raise BadValue(f'the values of {name} have an open quote or a line break. Write them like a,"b,c".') from None
     if odd := next(
-        (w for w in words if re.fullmatch(r"[-+0-9.e]*[0-9]\.\.\.?[-+0-9.e]+|\[[^\]]*|\w+\([^)]*", w)), None
+        (
+            w
+            for w in words
+            if f'"{w}"' not in text and re.fullmatch(r"[-+0-9.e]*[0-9]\.\.\.?[-+0-9.e]+|\[[^\]]*|\w+\([^)]*", w)
+        ),
+        None,
     ):
         raise BadValue(f"{shown(odd)} is no value for {name}. Write one range of whole numbers like 0..4, or a,b,c.")
     return _choices(name, words)

@@ -65,8 +65,10 @@ class Slot:
             (self.trial.dir / STOP_NAME).touch()
             self.is_warned = True
 
-    def end(self, state: str, at_once: bool = False) -> None:
-        if self.ending or self.trial.events().has_ended:  # its program has finished, and the script only tidies up
+    def end(self, state: str, at_once: bool = False, is_job_ending: bool = False) -> None:
+        events = self.trial.events()
+        # Its program may have finished, with the script only tidying up. Slurm's TERM may also have got there first.
+        if self.ending or (events.has_ended and (events.exit_code == 0 or not is_job_ending)):
             return
         self.ending, self._kill_at = state, time.monotonic() + (0 if at_once else KILL_WAIT)
         if not at_once:
@@ -99,6 +101,8 @@ class Slot:
         is_done = (self.trial.dir / DONE_NAME).exists()
         if self.ending and not (self.ending == AGAIN and is_done):
             return self.ending, None
+        if not self.is_warned and self.trial.events().get("warned"):  # by a stop file of the user's
+            self.is_warned = self.is_own_limit = True
         if self.is_warned and (self.experiment.requeue or not self.is_own_limit) and not is_done:
             return AGAIN, None
         if code in (None, 137) and shares.kills_for_memory() > self.kills_before:

@@ -137,9 +137,9 @@ class Worker:
         margin = min(2 * KILL_WAIT, warning.before / 2) if warning and restarts else 5 if self.is_terminated else 0
         if own_left <= margin or job_left <= min(2 * KILL_WAIT, self._notice):
             slot.is_own_limit = is_its_own
-            slot.end("TIMEOUT" if is_its_own and not restarts else AGAIN)
+            slot.end("TIMEOUT" if is_its_own and not restarts else AGAIN, is_job_ending=self.is_terminated)
         elif self.is_terminated:
-            slot.end(AGAIN)
+            slot.end(AGAIN, is_job_ending=True)
         elif (
             warning
             and not slot.is_warned
@@ -169,6 +169,10 @@ class Worker:
     def _finish(self, slot: Slot) -> None:
         self.slots.remove(slot)
         self.has_run, trial = True, slot.trial
+        if not slot.ending and trial.events().exit_code in (None, 143):
+            time.sleep(0 if self.is_terminated else 0.5)  # a TERM for the whole job may reach this process last
+        if self.is_terminated:
+            self._keep_time(slot, time.monotonic())
         self._judge(slot, has_ended=True)
         state, code = slot.outcome()
         if state == AGAIN and not (trial.dir / CANCEL_NAME).exists():

@@ -179,3 +179,15 @@ def test_a_template_replaces_nothing(local):
     assert [path.name for path in local.project.iterdir()] == ["train.py"]
     assert "Did you mean gpt?" in local.refused("init", "--template", "gtp")
     assert [local.json("init", "new", "--template", "hello")["created"] for _ in range(2)] == [True, False]
+
+
+def test_a_search_over_the_trainer(slurm):
+    set_up(slurm)
+    search = "sweep: {params: {LR: {log_uniform: [1e-5, 1e-2]}}, method: tpe, trials: 4, asha: {min_step: 20}}"
+    slurm.write({"search.yaml": f"extends: exp.yaml\nlauncher: none\nmetric: {{name: val_loss, goal: min}}\n{search}"})
+    sweep = slurm.finish("search.yaml", "--parallel", "2", *flags(VAL_LOSS_EVERY=20))
+    done = [trial for trial in sweep["trials"] if trial["state"] == "COMPLETED"]
+    losses = [values(Path(trial["log"]).read_text(), "val_loss")[-1] for trial in done]
+    assert [trial["value"] for trial in done] == losses
+    assert sweep["best"]["value"] == min(losses) == min(trial["value"] for trial in sweep["trials"])
+    assert len({trial["value"] for trial in sweep["trials"]}) == 4

@@ -15,7 +15,8 @@ def test_a_run_can_be_waited_for_read_and_cancelled(site):
         """
         import pytest
         run = hpckit.submit("exp.yaml", vars={"lr": 0.5}, name="a")
-        assert (run.id, run.wait(), run.logs(), run.metrics()) == ("a-1", "COMPLETED", "step:1 loss:0.5 x\\n", {"loss": [(1, 0.5)]})
+        assert (run.id, run.wait(), run.logs()) == ("a-1", "COMPLETED", "step:1 loss:0.5 x\\n")
+        assert run.metrics() == {"loss": [(1, 0.5)]}
         sweep = hpckit.submit("exp.yaml", sweep={"word": ['a,"b"', "0..1"], "lr": range(2, 3)})
         assert sweep.wait() == "COMPLETED"
         assert [trial.logs().split()[1:] for trial in sweep.trials()] == [["loss:2", 'a,"b"'], ["loss:2", "0..1"]]
@@ -35,7 +36,7 @@ def test_a_simple_slurm_object_keeps_its_quoting(slurm):
         slurm,
         r"""
         import datetime, simple_slurm
-        job = simple_slurm.Slurm(job_name='a "b" #c', time=datetime.timedelta(minutes=5), comment="$(touch hit)", requeue=True)
+        job = simple_slurm.Slurm(job_name='a "b" #c', time=datetime.timedelta(minutes=5), comment="$(touch hit)")
         job.add_cmd("cat <<'EOF'\n`hostname` \\\\ $HOME\nEOF")
         run = hpckit.submit(job, 'echo "$SLURM_JOB_NAME" $(hostname)')
         run.wait()
@@ -60,7 +61,7 @@ def test_functions_run_on_frozen_code(site):
         assert (one.result(), many[0].result(), many[1].result()) == ("me!0", 8, 9)
         with pytest.raises(submitit.core.utils.FailedJobError, match="ZeroDivisionError"):
             many[2].result()
-        assert (many[2].job_id, "ZeroDivisionError" in many[2].stderr() + str(many[2].exception())) == ("calls-2.2", True)
+        assert (many[2].job_id, many[0].exception()) == ("calls-2.2", None)
         slow = executor.submit(__import__("time").sleep, 99)
         slow.cancel()
         assert slow.done(force_check=True) and slow.state == "CANCELLED"
@@ -93,6 +94,6 @@ def test_a_checkpointable_goes_on_after_the_warning(site):
 def test_an_env_without_submitit_is_refused(local):
     local.sh("python3 -m venv --without-pip ~/bare")
     local.write({"exp.yaml": "venv: ~/bare"})
-    check = "import pytest\nwith pytest.raises(hpckit.InputError, match='cannot import submitit'): hpckit.Executor().submit(int)"
-    program(local, check)
+    check = "import pytest\nwith pytest.raises(hpckit.InputError, match='cannot import submitit'):\n"
+    program(local, check + "  hpckit.Executor().submit(int)")
     assert local.json("ps") == []

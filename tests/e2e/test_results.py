@@ -75,7 +75,8 @@ def test_no_secret_is_uploaded(here, server):
 
 
 def test_what_only_looks_like_a_secret_and_paths_that_the_hub_refuses(here, server):
-    run = "echo AWS_SECRET_ACCESS_KEY=wJalr0123456789 pg://u:hunter2@db $MY_API_KEY; mkdir .cache; touch .cache/x $'\\xff'"
+    run = "echo AWS_SECRET_ACCESS_KEY=wJalr0123456789 pg://u:hunter2@db $MY_API_KEY"
+    run += "; mkdir .cache; touch .cache/x $'\\xff'"
     here.write({"exp.yaml": f"run: {run}\nvars: {{DB_PASSWORD: correct-horse}}"})
     here.finish(env={"MY_API_KEY": "only-at-submit"})
     assert "MY_API_KEY is not set" in here.refused("results", "push")

@@ -81,7 +81,8 @@ def test_cancel_takes_a_trial_or_the_sweep(site):
 
 
 def test_a_trial_has_its_own_time_limit_and_restarts(local):
-    run = "echo x >>tries; [[ $n == slow ]] && sleep 99; until [[ -e $HPCKIT_STOP_FILE || $(wc -l <tries) == 2 ]]; do sleep 0.1; done"
+    run = "echo x >>tries; [[ $n == slow ]] && sleep 99; "
+    run += "until [[ -e $HPCKIT_STOP_FILE || $(wc -l <tries) == 2 ]]; do sleep 0.1; done"
     local.write({"exp.yaml": f"run: {run}\ntime: 4s\nsweep: {{params: {{n: [slow, saves]}}}}"})
     plain = local.submit()
     local.write({"exp.yaml": (local.project / "exp.yaml").read_text() + "\nrequeue: 1\nwarn: {before: 2s}"})
@@ -104,7 +105,8 @@ def test_a_worker_that_is_killed_takes_its_trials_up_again(site):
 
 def test_a_search_is_repeatable_and_stays_in_its_ranges(local):
     params = "{lr: {log_uniform: [1e-5, 1e-2]}, p: {uniform: [0, 1]}, k: {int: [2, 4]}, size: [s, 1.10]}"
-    exp = f"run: echo loss=$p $lr $k $size\nmetric: {{name: loss, goal: min}}\nsweep: {{params: {params}, trials: 12, method: "
+    exp = "run: echo loss=$p $lr $k $size\nmetric: {name: loss, goal: min}\n"
+    exp += f"sweep: {{params: {params}, trials: 12, method: "
     local.write({"a.yaml": exp + "random, seed: 1}", "b.yaml": exp + "random, seed: 2}", "c.yaml": exp + "tpe}"})
     runs = local.json("submit", "a.yaml", "a.yaml", "b.yaml", "c.yaml")
     first, same, other, tpe = ([trial["params"] for trial in ended(local, run)["trials"]] for run in runs)
@@ -124,17 +126,9 @@ def test_a_metric_that_never_appears_stops_the_search(local):
 
 def test_asha_on_both_nodes_with_a_worker_killed(slurm):
     sweep = "{params: {floor: [2, 5, 1, 7, 8, 6, 9, 4, 3]}, parallel: 2, asha: {min_step: 3}}"
-    exp = f"run: touch ~/started-$HPCKIT_RUN_ID-$HOSTNAME; n=$floor; [[ $n != 1 ]] || {{ {HOLD}; }}; {CURVE}"
-    slurm.write(
-        {"exp.yaml": f"{exp}\npartition: a800\ncpus: 17\nmem: 1G\nmetric: {{name: loss, goal: min}}\nsweep: {sweep}"}
-    )
-    slurm.write(
-        {
-            "exp.yaml": (slurm.project / "exp.yaml")
-            .read_text()
-            .replace("n=$floor", "until ls ~/started-*.[01]-* | wc -l | grep -q 2; do sleep 0.2; done; n=$floor")
-        }
-    )
+    both_work = "touch ~/started-$HPCKIT_RUN_ID-$HOSTNAME; until [[ $(echo ~/started-*) == *\\ * ]]; do sleep 0.2; done"
+    keys = f"partition: a800\ncpus: 17\nmem: 1G\nmetric: {{name: loss, goal: min}}\nsweep: {sweep}"
+    slurm.write({"exp.yaml": f"run: {both_work}; n=$floor; [[ $n != 1 ]] || {{ {HOLD}; }}; {CURVE}\n{keys}"})
     run = slurm.submit()
     until((slurm.home / "started-1").exists)
     assert {path.name[-7:] for path in slurm.home.glob("started-project*")} == {"gpu-001", "gpu-002"}
@@ -167,7 +161,8 @@ def test_eight_trials_share_each_gpu_that_slurm_gave(mini):
     )
     run = mini.submit("--sweep", "n=0..15")
     started(mini, 16)
-    assert states(sweep := mini.show(run)) == ["RUNNING"] * 16
+    sweep = mini.show(run)
+    assert states(sweep) == ["RUNNING"] * 16
     gpus, ports, threads = zip(*(Path(trial["log"]).read_text().split() for trial in sweep["trials"]), strict=True)
     assert (sorted(gpus), len(set(ports)), set(threads)) == (["1"] * 8 + ["2"] * 8, 16, {"1"})
     (mini.home / "go").touch()
@@ -188,7 +183,8 @@ def test_a_packed_trial_does_not_take_its_neighbours_along(slurm):
         if kind == "cuda":
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
     """
-    smi = "#!/bin/sh\ncase $1 in *apps*) touch ~/asked-$(cat ~/started-cuda); echo $(cat ~/started-cuda), 30000 ;; *) echo 81920 ;; esac"
+    smi = "#!/bin/sh\ncase $1 in *apps*) touch ~/asked-$(cat ~/started-cuda)\n"
+    smi += "echo $(cat ~/started-cuda), 30000 ;; *) echo 81920 ;; esac"
     slurm.write({"train.py": program, "exp.yaml": "run: python3 train.py $n\npartition: a800\ngpus: 0.25\nmem: 200M"})
     slurm.write({"nvidia-smi": smi}, slurm.bin)
     (slurm.bin / "nvidia-smi").chmod(0o755)

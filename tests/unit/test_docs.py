@@ -47,7 +47,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_cause_is_listed():
-    source = "".join((REPO / "hpckit" / name).read_text() for name in ("advice/ended.py", "api/explaining.py"))
+    source = "".join(
+        (REPO / "hpckit" / name).read_text() for name in ("advice/ended.py", "advice/sweeps.py", "api/explaining.py")
+    )
     causes = {cause for _, cause, _ in reasons._FAMILIES} | {cause for cause, _ in failure._SIGNATURES}
     causes |= set(re.findall(r'(?:Explanation\(\s*|return )"(\w+)",', source)) | {"waiting", "nccl_timeout"}
     causes |= set(re.findall(r'cause, what = "(\w+)"', source))
@@ -80,3 +82,11 @@ def test_the_sites_examples(number, directives, tmp_path, monkeypatch):
     options = options_for(experiment, site_settings(config.defaults, tmp_path, problems))
     problems.raise_if_any()
     assert " ".join(as_directives(options)) == f"{directives} --no-requeue"
+
+
+def test_the_example_search_loads(tmp_path):
+    (example,) = re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/sweeps.md").read_text())
+    (tmp_path / "exp.yaml").write_text(example)
+    problems = Problems()
+    assert load_file(tmp_path / "exp.yaml", Overrides(), problems)[0].sweep.size == 64
+    problems.raise_if_any()

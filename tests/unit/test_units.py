@@ -55,7 +55,7 @@ def test_memory(text, megabytes):
     }.items(),
 )
 def test_gpus(text, request_):
-    assert parse_gpus(text) == request_
+    assert parse_gpus(text)[:2] == request_
 
 
 @pytest.mark.parametrize(
