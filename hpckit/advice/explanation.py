@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpckit import caller
 from hpckit.advice.wording import Change, flag_for
 from hpckit.files import for_display
-from hpckit.runs.run import Run
+from hpckit.runs.run import CALLS_NAME, Run
 from hpckit.runs.status import Status
 from hpckit.slurm.details import Details
 from hpckit.slurm.records import megabytes
@@ -62,6 +62,8 @@ class Subject(NamedTuple):
         """The command that submits the job afresh, for after an edit."""
         if not self.run or self.run.is_session:
             return self.again()
+        if ((self.run.sweep or self.run).dir / CALLS_NAME).exists():
+            return "run your Python program again"
         record, file, command = self.run.record, self.run.source.file, self.run.experiment.run
         words = [for_display(file)] if file else []
         words += [word for key, text in record.get("flags", {}).items() for word in (flag_for(key), text)]

@@ -1,9 +1,11 @@
 """Why a sweep or a trial ended as it did, where that is not as for any run."""
 
+import math
 import shlex
 from collections.abc import Callable
 
 from hpckit.advice.explanation import Explanation
+from hpckit.runs.journal import Entry
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.trials import Trial, Trials
@@ -22,13 +24,15 @@ def _explain_sweep(sweep: Run, status: Status) -> Explanation | None:
     if trials.metric and trials.lack_the_metric() and status.reason in ("MetricMissing", None):
         from hpckit.results.metrics import Metrics
 
-        first = Trial(trials, next(n for n in trials.journal.trials if trials.state(n) == "COMPLETED"))
-        seen = ", ".join(list(Metrics(first).update(has_ended=True).all())[:10]) or "none"
         stopped = ", so no more were started" if trials.journal.halt else ""
+        if trials.all_crash():
+            message = f"The first trials of {sweep.label} all failed before reporting {trials.metric.name}{stopped}."
+            return Explanation("trials_failed", message, f"hpckit why {shlex.quote(f'{sweep.label}.0')}")
+        first = Trial(trials, next(n for n in trials.journal.trials if trials.state(n) in ("COMPLETED", "TIMEOUT")))
+        seen = ", ".join(list(Metrics(first).update(has_ended=True).all())[:10]) or "none"
         message = f"No trial of {sweep.label} has reported {trials.metric.name}{stopped}. {first.label} has: {seen}."
-        return Explanation(
-            "metric_missing", message, f"correct `metric`, after: hpckit logs {shlex.quote(first.label)}"
-        )
+        advice = f"read `hpckit logs {shlex.quote(first.label)}`, correct `metric`, and submit the sweep again"
+        return Explanation("metric_missing", message, advice)
     if status.reason == "TrialsLeft":
         message = f"The jobs of {sweep.label} ended before all of its trials had. What has finished is kept."
         return Explanation("trials_left", message, f"hpckit rerun {name} --resume")
@@ -48,6 +52,8 @@ def _explain_trial(trial: Trial, status: Status, usual: Explanation) -> Explanat
         return Explanation("pruned", message, f"hpckit show {sweep}")
     if status.state == "PENDING":
         return Explanation("waiting", f"{trial.label} waits for its turn in the sweep.", f"hpckit why {sweep}")
+    if status.state == "CANCELLED" and entry.get("state") == "CANCELLED":  # on its own, so --failed passes it over
+        return usual._replace(advice=f"hpckit rerun {shlex.quote(trial.label)}")
     share = 1 / per_gpu(trial.experiment)
     size, peak = entry.get("gpu_size"), entry.get("gpu_peak")
     is_too_large = bool(size and peak and peak > size * share)
@@ -55,9 +61,9 @@ def _explain_trial(trial: Trial, status: Status, usual: Explanation) -> Explanat
         return usual
     its = f"`gpus: {share:.3g}`" + (f", which is {describe_bytes(size * share * 1024**2)}" if size else "")
     hogs = [
-        n
-        for n, e in trial.trials.journal.trials.items()
-        if size and (e.get("gpu_peak") or 0) > size * share and e["worker"] == entry["worker"]
+        number
+        for number, other in trial.trials.journal.trials.items()
+        if size and (other.get("gpu_peak") or 0) > size * share and _shared_a_gpu(entry, other)
     ]
     if is_too_large:
         said = f"It held {describe_bytes(entry['gpu_peak'] * 1024**2)} of GPU memory, which does not fit {its}."
@@ -69,3 +75,10 @@ def _explain_trial(trial: Trial, status: Status, usual: Explanation) -> Explanat
     larger = next((part for part in (0.125, 0.25, 0.5) if part >= needed), 1)
     advice = usual.advice if status.state == "COMPLETED" else f"hpckit rerun {sweep} --failed --gpu {larger}"
     return usual._replace(message=f"{usual.message} {said}", advice=advice)
+
+
+def _shared_a_gpu(one: Entry, other: Entry) -> bool:
+    is_same = (one["worker"], one.get("gpu")) == (other["worker"], other.get("gpu"))
+    return is_same and max(one["started"], other["started"]) <= min(
+        one["ended"] or math.inf, other["ended"] or math.inf
+    )

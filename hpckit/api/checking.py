@@ -72,7 +72,10 @@ def check_frozen(draft: Draft, listing: Listing, problems: Problems) -> None:
             problems.add(draft.experiment.where("run"), f"{found[0]} is left out of the frozen code. {fix}.")
 
 
-def check_on_cluster(draft: Draft, checker: Checker, try_out: Callable[[], Trial], problems: Problems) -> None:
+def check_on_cluster(
+    draft: Draft, checker: Checker, try_out: Callable[[], Trial], problems: Problems, slots: int = 1
+) -> None:
+    """`slots` is how many of a sweep's trials share the job."""
     experiment = draft.experiment
     if "clusters" in experiment.sbatch or os.environ.get("SLURM_CLUSTERS"):  # its facts are not this cluster's
         return
@@ -84,7 +87,12 @@ def check_on_cluster(draft: Draft, checker: Checker, try_out: Callable[[], Trial
             place = (
                 where(experiment, obstacle.key) if index == 0 else f"{experiment.where('file')}, component {index + 1}"
             )
+            is_summed = slots > 1 and obstacle.key in ("cpus", "mem")
+            if is_summed and (change := obstacle.change):
+                each = int(change.value) // slots
+                obstacle = obstacle._replace(change=change._replace(value=each) if each else None)
             fix = way_out(obstacle, () if number or index else verdict.elsewhere, _speller(draft))
+            fix = f"That is for the {slots} trials that share a GPU. {fix}" if is_summed else fix
             text = (
                 obstacle.text
                 if obstacle.kind == "unless_accepted"

@@ -203,7 +203,9 @@ class Planner:
             plan = plan._replace(layout=plan_layout(draft, trials, name == LOCAL, cluster, problems, self.progress))
         if self.options.check and name != LOCAL:
             try_out = functools.cache(lambda: scheduler.rehearse(plan.job.stub(), launch))
-            checking.check_on_cluster(plan.job, self._checker, try_out, problems)
+            checking.check_on_cluster(
+                plan.job, self._checker, try_out, problems, plan.layout["slots"] if plan.layout else 1
+            )
             if not self._nodes_are_here():
                 checking.check_visible(draft, self.store.root, problems, self.progress.warn)
         return plan

@@ -38,7 +38,7 @@ def plan_rerun(
         sweep and json.dumps(sweep._replace(parallel=None).to_json())
         for sweep in (run.experiment.sweep, draft.experiment.sweep)
     )
-    if continues and before != now:
+    if continues and (before != now or (run.is_sweep and draft.experiment.vars != run.experiment.vars)):
         problems.raise_if_any()
         raise InputError("A run that goes on keeps its trials' values. To change them, rerun it as a new one.")
     if continues and run.is_sweep:

@@ -49,7 +49,9 @@ def plan_layout(
                 f"`models`, `datasets` and `prepare` are made ready once, so they cannot use {name}. "
                 "List every model, and choose among them in `run`.",
             )
-        elif name not in f"{experiment.command_text} {' '.join(experiment.env.values())}" and not name.isupper():
+        elif not name.isupper() and not re.search(
+            rf"\b{name}\b", " ".join([experiment.command_text, *experiment.env.values()])
+        ):
             progress.warn(
                 f"The command does not name ${name}, so the program sees it only if it reads its environment."
             )
@@ -92,6 +94,10 @@ def _room(draft: Draft, cluster: Cluster) -> layout.Room:
 def to_repeat(sweep: Run, status: Status, failed: bool) -> list[int]:
     """The trials that have not run to their end, and with `failed` the failures too."""
     trials = Trials(sweep, status)
+    if trials.journal.halt and trials.lack_the_metric() and not trials.all_crash():
+        raise InputError(
+            f"{sweep.label} would stop again, as no trial reports its `metric`. Correct that, and submit anew."
+        )
     left = {number for number in range(trials.spec.size) if trials.journal.state(number) not in FINISHED_STATES}
     if not (numbers := sorted(left.union(trials.failures() if failed else ()))):
         hint = "" if failed or not trials.failures() else " To repeat its failures, use --failed."

@@ -89,6 +89,10 @@ def read_here(typed: Sequence[str], names: Sequence[str], usage: bool, in_full: 
             series.thin(_POINTS_TO_DRAW)
         packed = {name: [base64.b64encode(part).decode() for part in (s.steps, s.values)] for name, s in chosen.items()}
         answer[run.label] = (packed, counts, metric and metric.name)
+    if (not runs or (len(runs) > 1 and all(run.sweep for run in runs))) and not any(
+        found[1] for found in answer.values()
+    ):
+        terminal.warn(f"No trial has {'usage' if usage else 'metrics'} so far. See: hpckit show")
     return answer
 
 

@@ -24,14 +24,17 @@ def print_leaderboard(sweep: Run, facts: Mapping[str, Any]) -> None:
         is_unranked, is_unfinished = bool(sign) and trial["value"] is None, bool(sign) and trial["state"] != "COMPLETED"
         return trial["state"] == "PENDING", is_unranked, is_unfinished, sign * (trial["value"] or 0)
 
-    rows = [["TRIAL", "STATE", *([printable(metric.name)] if metric else []), *spec.names]]
-    for trial in sorted(facts["trials"], key=rank)[:_MOST_ROWS]:
+    names = [name for name in spec.names if not name.startswith("HPCKIT_")]
+    rows = [["TRIAL", "STATE", *([printable(metric.name)] if metric else []), *names]]
+    chosen = [trial for trial in facts["trials"] if trial["params"]]  # a search chooses values as a trial starts
+    for trial in sorted(chosen, key=rank)[:_MOST_ROWS]:
         value = ["-" if trial["value"] is None else describe_number(trial["value"])] if metric else []
-        params = (printable(trial["params"].get(name, "-"))[:40] for name in spec.names)
+        params = (printable(trial["params"].get(name, "-"))[:40] for name in names)
         rows.append([trial["id"], output.state(Status(trial["state"])), *value, *params])
-    click.echo()
-    output.print_table(rows)
-    if (more := len(facts["trials"]) - _MOST_ROWS) > 0:
+    if chosen:
+        click.echo()
+        output.print_table(rows)
+    if chosen and (more := len(facts["trials"]) - len(rows[1:])):
         click.echo(f"and {more:,} more, which --json lists")
     if facts["best"]:
         click.echo(f"\nTo train the best on its own: hpckit rerun {shlex.quote(facts['best']['id'])}")

@@ -74,8 +74,9 @@ def _progress(status: Status) -> str:
     counts = dict(status.trials or {})
     total, waiting, running = sum(counts.values()), counts.pop("PENDING", 0), counts.get("RUNNING", 0)
     parts = [f"{count:,} {state.lower().replace('_', ' ')}" for state, count in counts.items() if state != "COMPLETED"]
-    reason = None if status.reason in ("TrialsFailed", "JobArrayTaskLimit") else status.reason
-    done = total - waiting - running - counts.get("CANCELLED", 0) * status.finished
+    words = {"TrialsFailed": None, "JobArrayTaskLimit": None, "MetricMissing": "no metric", "TrialsLeft": "jobs ended"}
+    reason = words.get(status.reason or "", status.reason)
+    done = total - waiting - running - counts.get("CANCELLED", 0)
     return ", ".join(filter(None, [f"{done:,} of {plural(total, 'trial')} done", *sorted(parts), reason]))
 
 

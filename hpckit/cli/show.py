@@ -68,7 +68,11 @@ def show(typed: str | None, as_json: bool) -> None:
         if run.is_sweep
         else "\n".join(written) or (None if run.batch else "none" if status.finished else "none yet"),
         "metric": output.metric(run, status)
-        or (experiment.metric and f"{experiment.metric.name} not reported. See: {output.command_for('metrics', run)}"),
+        or (
+            experiment.metric
+            and not run.is_sweep
+            and f"{experiment.metric.name} not reported. See: {output.command_for('metrics', run)}"
+        ),
         "results": experiment.results
         and f"{experiment.results.push}, {'pushed' if facts['push'] == 'pushed' else 'not pushed yet'}",
         "wandb": facts["wandb_sync"]

@@ -129,6 +129,12 @@ class Job(submitit.Job[R]):
         has_results = all(job.paths.result_pickle.exists() for job in self._sub_jobs or [self])
         return has_results or self._look(force_check)[1].finished
 
+    def submission(self) -> DelayedSubmission:
+        run, _ = self._look()
+        with zipfile.ZipFile((run.sweep or run).dir / CALLS_NAME) as calls:
+            call: DelayedSubmission = cloudpickle.loads(calls.read(run.experiment.vars.get("HPCKIT_RUN_CALL", "0")))
+        return call
+
     def cancel(self, check: bool = True) -> None:
         run, _ = self._look()
         tracking.cancel(Store(run.storage), [run], _Stderr())
@@ -150,15 +156,24 @@ class Executor(submitit.Executor):
 
     def __init__(self, experiment: str | os.PathLike[str] = "exp.yaml", **parameters: object) -> None:
         self.experiment = Path(experiment).absolute()
+        if not self.experiment.is_file():
+            raise InputError(f"There is no experiment file {experiment}. Name one, or write it with `hpckit init`.")
         super().__init__(tracking.open_store().runs)
         self.update_parameters(**parameters)
 
     def _internal_update_parameters(self, **parameters: Any) -> None:
         for name, value in parameters.items():
+            if (name, value) == ("tasks_per_node", 1):  # as it is anyway
+                continue
             if name not in _PARAMETERS:
                 raise InputError(f"There is no parameter {name}. Set it in the file, or use: {', '.join(_PARAMETERS)}.")
             key, unit = _PARAMETERS[name]
-            self.parameters[key] = f"{value}{unit}"
+            if value is None:
+                self.parameters.pop(key, None)
+            elif key == "parallel" and not (str(value).isdecimal() and int(value)):
+                raise InputError(f"{name} is {value}. Make it a whole number of 1 or more.")
+            else:
+                self.parameters[key] = f"{value}{unit}"
 
     def _internal_process_submissions(self, delayed_submissions: list[DelayedSubmission]) -> list[submitit.Job[Any]]:
         calls, runs = delayed_submissions, list[Run]()
@@ -182,13 +197,20 @@ class Executor(submitit.Executor):
         problems.raise_if_any()
         if host := routing.host_for(config, None, experiment.partition):
             raise InputError(f"An Executor's results come through shared storage, so run this program on {host.name}.")
+        if experiment.sweep:
+            progress.warn(
+                "The file's `sweep` is not tried: the calls are the trials, and its vars have their first values."
+            )
+        parallel = self.parameters.get("parallel") or (experiment.sweep and experiment.sweep.parallel)
         python = "python" if experiment.conda or experiment.venv or site.modules_for(experiment) else sys.executable
         command = (python, str(runtime_folder(config.storage, create=False) / "_hpckit_call.py"))
         experiment = _with_checkpoints(replace(experiment, run=command, sweep=None), calls)
         if len(calls) > 1:
-            parallel = int(self.parameters["parallel"]) if "parallel" in self.parameters else None
             experiment = replace(
-                experiment, sweep=Sweep({"HPCKIT_RUN_CALL": Param("int", high=len(calls) - 1)}, parallel=parallel)
+                experiment,
+                sweep=Sweep(
+                    {"HPCKIT_RUN_CALL": Param("int", high=len(calls) - 1)}, parallel=int(parallel) if parallel else None
+                ),
             )
         (plan,) = Planner(config, Options(), problems, progress).plan([Draft(experiment, source, site, overrides)])
         if python != sys.executable:
@@ -200,6 +222,8 @@ def _with_checkpoints(experiment: Experiment, calls: Sequence[DelayedSubmission]
     if not any(
         hasattr(call.function, "checkpoint") or hasattr(call.function, "__submitit_checkpoint__") for call in calls
     ):
+        return experiment
+    if not experiment.requeue and "requeue" in experiment.origins:
         return experiment
     usual = min(DEFAULT_WARNING.before, (experiment.time or 10**9) // 4)
     notice = Notice(experiment.warn.before if experiment.warn else max(usual, 1), "USR2")

@@ -86,7 +86,7 @@ def submit(
     time: str | None = None,
     nodes: int | None = None,
     hold: bool = False,
-    after: Iterable[Run | str] = (),
+    after: Run | str | Iterable[Run | str] = (),
 ) -> Run:
     """Queue a job, as `hpckit submit` does. Raises InputError if it is refused, and HpckitError if it fails.
 
@@ -99,7 +99,8 @@ def submit(
     words += [f"--set={var}={value}" for var, value in (vars or {}).items()]
     words += [f"--sweep={var}={_spelled(values)}" for var, values in (sweep or {}).items()]
     words += [
-        f"--after={run.id if isinstance(run, Run) else run}" for run in ([after] if isinstance(after, str) else after)
+        f"--after={run.id if isinstance(run, Run) else run}"
+        for run in ([after] if isinstance(after, str | Run) else after)
     ]
     with ExitStack() as stack:
         if isinstance(experiment, str | os.PathLike):

@@ -14,8 +14,8 @@ from hpckit.runs.status import FINISHED_STATES, Attempt, Status
 from hpckit.spec.sweep import Sweep
 
 CANCEL_NAME = "hpckit-cancel"
-_FINE = ("COMPLETED", "PRUNED", "CANCELLED")
-_FEWEST_WITHOUT_A_METRIC = 3
+FINE = ("COMPLETED", "PRUNED", "CANCELLED")
+_FEWEST_WITHOUT_A_METRIC, _FEWEST_CRASHES = 3, 8
 
 
 class Trials:
@@ -65,7 +65,7 @@ class Trials:
         return sorted((number for number, entry in self.journal.trials.items() if "started" in entry), key=rank)
 
     def best(self) -> int | None:
-        for number in self.ranked()[:1] if self.metric and self.metric.goal else ():
+        for number in self.ranked() if self.metric and self.metric.goal else ():
             value = self.value(number)
             if value is not None and math.isfinite(value) and self.state(number) in ("COMPLETED", "PRUNED"):
                 return number
@@ -73,22 +73,29 @@ class Trials:
 
     def failures(self) -> list[int]:
         return [
-            n for n in sorted(self.journal.trials) if self.state(n) in FINISHED_STATES and self.state(n) not in _FINE
+            n for n in sorted(self.journal.trials) if self.state(n) in FINISHED_STATES and self.state(n) not in FINE
         ]
 
     def lack_the_metric(self) -> bool:
         entries = self.journal.trials.values()
         if not self.metric or self.journal.rungs or any(entry.get("value") is not None for entry in entries):
             return False
-        completed = sum(entry["state"] == "COMPLETED" for entry in entries)
-        return completed >= min(_FEWEST_WITHOUT_A_METRIC, self.spec.size)
+        whole = sum(self.journal.state(number) in ("COMPLETED", "TIMEOUT") for number in self.journal.trials)
+        return whole >= min(_FEWEST_WITHOUT_A_METRIC, self.spec.size) or self.all_crash()
+
+    def all_crash(self) -> bool:
+        """By number, as crashes end first. A grid's first trials are too alike to tell."""
+        states = {self.journal.state(number) for number in range(_FEWEST_CRASHES)}
+        return self.spec.method != "grid" and self.spec.size > _FEWEST_CRASHES and states <= {"FAILED", "OUT_OF_MEMORY"}
 
     def sum_up(self, jobs: Status) -> Status:
         """The sweep's status, from that of its jobs. Those say little of the trials: one out of memory marks all."""
         states = Counter(map(self.journal.state, self.journal.trials))
         is_done = sum(count for state, count in states.items() if state in FINISHED_STATES) == self.spec.size
         status = jobs._replace(exit_code=None)
-        times = [entry["started"] for entry in self.journal.trials.values() if "started" in entry]
+        times = [
+            e["started"] for e in self.journal.trials.values() if "started" in e and e["round"] == self.journal.round
+        ]
         status = status._replace(started=min(times, default=jobs.started))
         if not jobs.finished:
             status = status._replace(state="RUNNING" if jobs.state == "COMPLETING" and not is_done else jobs.state)
@@ -99,7 +106,7 @@ class Trials:
         elif not is_done:
             status = status._replace(state="FAILED", reason="TrialsLeft" if times else jobs.reason)
         else:
-            has_failures = bool(states.keys() - set(_FINE))
+            has_failures = bool(states.keys() - set(FINE))
             status = status._replace(
                 state="FAILED" if has_failures else "COMPLETED", reason="TrialsFailed" if has_failures else None
             )

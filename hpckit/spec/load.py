@@ -183,7 +183,7 @@ def _add_sweep(merged: Layer, overrides: Overrides, problems: Problems) -> None:
     swept, where = merged.get("sweep") or Setting(None, "")
     if not (swept or overrides.sweeps or overrides.parallel):
         return
-    swept, where = swept or sweep.Sweep(), where if swept else "--sweep"
+    swept, where = swept or sweep.Sweep(), where if swept else "--sweep" if overrides.sweeps else "--parallel"
     pinned = {assignment.partition("=")[0] for assignment in overrides.assignments}
     added: dict[str, sweep.Param] = {}
     for typed in overrides.sweeps:

@@ -14,6 +14,10 @@ MAX_TRIALS = 100_000
 METHODS = ("grid", "random", "tpe")
 _KEYS = ("params", "combinations", "method", "trials", "parallel", "seed", "asha")
 _RANGE = re.compile(r"(-?[0-9]{1,18}) ?\.\. ?(-?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
+# A range that is not one of ours, the start of a list that a comma has split, or one of Hydra's functions.
+_ODD = re.compile(
+    r"[-+0-9_.e]*[0-9] ?\.\.\.? ?[-+0-9_.e]+|\[[^\]]*|\{[^}]*|\{.*\.\..*|\w+\([^)]*|(range|choice|interval)\(.*"
+)
 _KINDS = {"uniform": "uniform", "log_uniform": "log_uniform", "loguniform": "log_uniform", "int": "int"}
 _KINDS |= {"integer": "int", "int_uniform": "int", "range": "int", "choice": "choice", "choices": "choice"}
 
@@ -136,6 +140,7 @@ def _param(name: str, node: Node) -> Param:
     if isinstance(node.value, list):
         if len(node.value) == 1 and node.value[0].plain and ".." in values.text(node.value[0]):
             return _param(name, node.value[0])
+        _refuse_odd(name, [values.text(item) for item in node.value if item.plain and ".." in values.text(item)])
         return _choices(name, [values.text(item) for item in node.value])
     if not isinstance(node.value, dict):
         if node.is_null:
@@ -162,27 +167,29 @@ def _param(name: str, node: Node) -> Param:
 
 
 def _spelled(name: str, text: str) -> Param:
-    if match := _RANGE.fullmatch(text):
+    if match := _RANGE.fullmatch(text.strip()):
         return _range(name, *match.groups())
     try:
         (words,) = csv.reader([text], skipinitialspace=True, strict=True)
     except (csv.Error, ValueError):
         raise BadValue(f'the values of {name} have an open quote or a line break. Write them like a,"b,c".') from None
-    if odd := next(
-        (
-            w
-            for w in words
-            if f'"{w}"' not in text and re.fullmatch(r"[-+0-9.e]*[0-9]\.\.\.?[-+0-9.e]+|\[[^\]]*|\w+\([^)]*", w)
-        ),
-        None,
-    ):
-        raise BadValue(f"{shown(odd)} is no value for {name}. Write one range of whole numbers like 0..4, or a,b,c.")
+    if "" in words and '""' not in text:
+        raise BadValue(f'{name} has a comma too many. Remove it, or write "" for an empty value.')
+    _refuse_odd(name, [word for word in words if f'"{word}"' not in text])
     return _choices(name, words)
+
+
+def _refuse_odd(name: str, unquoted: Sequence[str]) -> None:
+    if odd := next((word for word in unquoted if _ODD.fullmatch(word.strip())), None):
+        raise BadValue(
+            f"{shown(odd)} is no value for {name}. Write a,b,c or one range of whole numbers like 0..4. "
+            "Other ranges go under `sweep` in the file, and text in double quotes."
+        )
 
 
 def _range(name: str, first: str, last: str, step: str | None) -> Param:
     if int(first) > int(last) or not int(step or 1):
-        raise BadValue(f"{name}'s range is empty. Write it from low to high, like 0..4 or 0..100..10.")
+        raise BadValue(f"{name}'s range is empty. Go from low to high, in steps above 0, like 0..4 or 0..100..10.")
     width = len(first) if first.startswith("0") and first != "0" else 0
     return Param("int", low=int(first), high=int(last), step=int(step or 1), width=width)
 

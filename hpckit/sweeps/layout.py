@@ -23,7 +23,7 @@ class Room(NamedTuple):
 
 def per_gpu(experiment: Experiment) -> int:
     share = experiment.gpus and experiment.gpus.share
-    return max(1, int(1.01 / share)) if share else 1  # 0.334 is meant as a third
+    return max(1, int(1 / share + 0.1)) if share else 1  # 0.334 is meant as a third
 
 
 def on_slurm(experiment: Experiment, again: Sequence[int] | None, room: Room) -> Layout:

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Collection
@@ -14,7 +15,7 @@ from hpckit.spec.experiment import Experiment
 from hpckit.staging.job_sampler import cgroup_file, field, memory, read
 from hpckit.sweeps.layout import per_gpu
 
-_ports: dict[int, int] = {}  # by slot
+_reservations: dict[int, socket.socket] = {}  # by slot
 
 
 def variables(experiment: Experiment, slot: int, slots: int) -> dict[str, str]:
@@ -45,14 +46,18 @@ def cores(slot: int, slots: int) -> list[int] | None:
 
 
 def _port(slot: int) -> int:
-    """Below those that the kernel hands out. Workers on one node differ in their process ids."""
-    port = _ports.get(slot) or 10000 + (os.getpid() * 61 + slot) % 10000
-    for port in (10000 + (port + step) % 10000 for step in range(10000)):
-        if port not in {taken for other, taken in _ports.items() if other != slot}:
-            with suppress(OSError), socket.socket() as probe:
-                probe.bind(("127.0.0.1", port))
-                break
-    _ports[slot] = port
+    """Below those that the kernel hands out. A program may bind it late, so workers also reserve it by a name."""
+    if slot in _reservations:
+        _reservations.pop(slot).close()
+    first = os.getpid() * 61
+    for port in (10000 + (first + step) % 10000 for step in range(10000)):
+        reservation = socket.socket(socket.AF_UNIX if sys.platform == "linux" else socket.AF_INET, socket.SOCK_DGRAM)
+        with suppress(OSError), socket.socket() as probe:
+            reservation.bind(f"\0hpckit-port-{port}" if sys.platform == "linux" else ("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            _reservations[slot] = reservation
+            break
+        reservation.close()
     return port
 
 

@@ -29,7 +29,9 @@ class Slot:
         self._kill_at = self._next_look = math.inf
         asha = trial.trials.spec.asha
         self._rung = asha.min_step if asha else None
-        self.process = self._start(shares.variables(self.experiment, index, slots), shares.cores(index, slots))
+        variables = shares.variables(self.experiment, index, slots)
+        self.gpu = variables.get("CUDA_VISIBLE_DEVICES")
+        self.process = self._start(variables, shares.cores(index, slots))
 
     def _start(self, variables: Mapping[str, str], cores: list[int] | None) -> "subprocess.Popen[bytes]":
         trial, code = self.trial, self.trial.record["code"]
@@ -93,11 +95,14 @@ class Slot:
             self._next_look = time.monotonic() + _EVENT_FILE_SECONDS
         while series and series.steps[-1] >= self._rung and self._rung < (asha.max_step or math.inf):
             rung, self._rung = self._rung, self._rung * asha.factor
-            yield rung, next(value for step, value in series.points() if step >= rung)
+            value = next(value for step, value in series.points() if step >= rung)
+            yield rung, value if math.isfinite(value) else math.nan
 
     def outcome(self) -> tuple[str, int | None]:
         """The state and the program's exit code."""
         code = self.trial.events().exit_code
+        if code is None and self.process.returncode < 0:  # the script itself got a signal
+            code = 128 - self.process.returncode
         is_done = (self.trial.dir / DONE_NAME).exists()
         if self.ending and not (self.ending == AGAIN and is_done):
             return self.ending, None

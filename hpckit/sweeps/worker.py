@@ -1,32 +1,27 @@
 """The program of each job of a sweep: take trials from the journal, run them, and write down how they end."""
 
 import math
-import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import psutil
 
 from hpckit.results.metrics import latest
 from hpckit.runs.events import note
 from hpckit.runs.run import Run
 from hpckit.runs.status import FINISHED_STATES
 from hpckit.runs.trials import CANCEL_NAME, Trial, Trials
-from hpckit.spec.units import describe_number
 from hpckit.sweeps import shares
 from hpckit.sweeps.allocation import Allocation
 from hpckit.sweeps.layout import per_gpu
-from hpckit.sweeps.slot import AGAIN, KILL_WAIT, Slot, kill_session
+from hpckit.sweeps.ledger import Ledger
+from hpckit.sweeps.slot import AGAIN, KILL_WAIT, Slot
 
 if TYPE_CHECKING:
     from hpckit.sweeps.search import Search
 
 REQUEUE, SOME_FAILED = 75, 3  # exit codes, which worker.sh.j2 knows too
-INTERRUPTIONS = 5  # that a trial may suffer through no fault of its own
 _TICK, _SLOW_TICK, _ROLL_CALL = 0.05, 1, 300  # seconds
 
 
@@ -49,12 +44,13 @@ class Worker:
 
             self.search = search.Search(self.trials)
         self.gpus = shares.GpuWatch() if per_gpu(self.experiment) > 1 else None
-        self.is_terminated = self.has_failures = self.has_run = False
+        self.ledger = Ledger(self.trials, self.job)
+        self.is_terminated = self.has_run = False
         self._slow_tick = self._roll_call = time.monotonic()
 
     def work(self) -> int:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_terminated", True))
-        self._take_back()
+        self.has_run = self.ledger.take_back()
         self._fill()
         while self.slots or (self.is_shared and self._call_the_roll() and self._fill()):
             time.sleep(_TICK if time.monotonic() - max(slot.started for slot in self.slots) < 60 else 5 * _TICK)
@@ -65,17 +61,21 @@ class Worker:
                 self._fill()
         self.job.close()
         self.journal.read()
-        if self._next() is not None and not self.is_terminated:
+        if not self.is_terminated and (self._next() is not None or self._is_now_shared()):
             return REQUEUE
-        is_over = self.journal.halt or all(self.journal.state(number) in FINISHED_STATES for number in self.numbers)
-        if (
-            self.job.is_slurm
-            and sum(self.journal.state(n) in FINISHED_STATES for n in self.journal.trials) == self.trials.spec.size
-        ):
-            note(self.trials.sweep.events_file, "end", "trials")  # so that `wait` asks Slurm at once
+        finished = sum(self.journal.state(number) in FINISHED_STATES for number in self.journal.trials)
+        if is_over := finished == self.trials.spec.size:
+            self.trials.sweep.secrets_file.unlink(missing_ok=True)
+            if self.job.is_slurm:
+                note(self.trials.sweep.events_file, "end", "trials")  # so that `wait` asks Slurm at once
         if self.journal.halt or (is_over and self.is_shared):
             self.job.cancel_waiting_workers()
-        return SOME_FAILED if self.has_failures else 0
+        return SOME_FAILED if self.ledger.has_failures else 0
+
+    def _is_now_shared(self) -> bool:
+        """Slurm may have refused the sweep's later jobs after this one had started."""
+        layout = None if self.is_shared else Run.load(self.trials.sweep.dir).record["layout"]
+        return bool(layout and layout["is_shared"])
 
     def _next(self) -> int | None:
         waiting = (number for number in self.numbers if self.journal.state(number) == "PENDING")
@@ -134,7 +134,8 @@ class Worker:
         job_left = self.job.end - now if not limit or own_left > self.job.end - now + 5 else math.inf
         is_its_own = own_left <= job_left or slot.started - self.job.began < 10
         # Slurm's clock started a little earlier, and a job that is to be requeued must end before its limit.
-        margin = min(2 * KILL_WAIT, warning.before / 2) if warning and restarts else 5 if self.is_terminated else 0
+        head_start = 5 if self.is_shared else min(60, (limit or 0) / 4)
+        margin = min(2 * KILL_WAIT, warning.before / 2) if warning and restarts else head_start * self.is_terminated
         if own_left <= margin or job_left <= min(2 * KILL_WAIT, self._notice):
             slot.is_own_limit = is_its_own
             slot.end("TIMEOUT" if is_its_own and not restarts else AGAIN, is_job_ending=self.is_terminated)
@@ -175,76 +176,26 @@ class Worker:
             self._keep_time(slot, time.monotonic())
         self._judge(slot, has_ended=True)
         state, code = slot.outcome()
+        self.journal.read()
+        if self.trials.entry(trial.number)["worker"] != self.job.name:  # it was given up for dead
+            return
         if state == AGAIN and not (trial.dir / CANCEL_NAME).exists():
-            self._release(trial.number, "pauses" if slot.is_own_limit else "interruptions")
+            self.ledger.release(trial.number, "pauses" if slot.is_own_limit else "interruptions")
             return
         state = "CANCELLED" if state == AGAIN else state
         stopped_at, value = slot.stopped_at if state == "PRUNED" and slot.stopped_at else (None, latest(trial, True))
-        facts: dict[str, Any] = {
-            "exit_code": code,
-            "stopped_at": stopped_at,
-            "value": None if value is None else repr(value),
-        }
+        facts: dict[str, Any] = {"exit_code": code, "stopped_at": stopped_at}
         if self.gpus:
-            facts |= {"gpu_peak": self.gpus.peaks.pop(slot.process.pid, None), "gpu_size": self.gpus.size}
-        self._end(trial.number, state, **facts)
-        if self.trials.spec.is_search and not self.journal.halt and self.trials.lack_the_metric():
-            self.journal.add(halt="metric")
-            _say("No trial has reported the `metric`, so no more are started.")
-
-    def _end(self, number: int, state: str, reason: str | None = None, **facts: Any) -> None:
-        self.journal.add(trial=number, state=state, reason=reason, ended=int(time.time()), **facts)
-        (self.trials.folder(number) / CANCEL_NAME).unlink(missing_ok=True)
-        self.has_failures |= state not in ("COMPLETED", "PRUNED", "CANCELLED")
-        value, metric = self.trials.value(number), self.experiment.metric
-        score = f"  {metric.name} {describe_number(value)}" if metric and value is not None else ""
-        params = " ".join(
-            f"{name}={text!a}" if not text.isprintable() else f"{name}={text}"
-            for name, text in self.trials.params(number).items()
-        )
-        _say(f"{self.trials.sweep.id}.{number}  {state}{score}  {params}")
-
-    def _release(self, number: int, kind: str) -> None:
-        count = self.trials.entry(number).get(kind, 0) + 1
-        if count > (
-            (self.experiment.requeue or 0) if kind == "pauses" else INTERRUPTIONS + (self.experiment.requeue or 0)
-        ):
-            self._end(number, "FAILED", "RequeueLimit", exit_code=None, value=None)
-        else:
-            self.journal.add(trial=number, state=AGAIN, **{kind: count})
+            peak = self.gpus.peaks.pop(slot.process.pid, None)
+            facts |= {"gpu": slot.gpu, "gpu_peak": peak, "gpu_size": self.gpus.size}
+        self.ledger.end(trial.number, state, value, **facts)
 
     def _call_the_roll(self) -> bool:
-        """Frees the trials of workers that have died without a word. True if there are trials to take now."""
+        """True if there are trials to take now."""
         self._roll_call = time.monotonic()
-        self.journal.read()
-        # Read before Slurm is asked, so that a worker which starts in between is not taken for dead.
-        claims = {(e["trial"], e["worker"], e["started"]) for e in self._running() if e["worker"] != self.job.name}
-        if claims and not self.is_terminated and (alive := self.job.workers_alive()) is not None:
-            with self.journal.locked():
-                for entry in self._running():
-                    if (entry["trial"], entry["worker"], entry["started"]) in claims and entry["worker"] not in alive:
-                        self._release(entry["trial"], "interruptions")
+        if not self.is_terminated:
+            self.ledger.call_the_roll()
         return self._next() is not None
-
-    def _take_back(self) -> None:
-        """The trials of this job's earlier worker, whose processes may have outlived it."""
-        for entry in (entry for entry in self._running() if entry["worker"] == self.job.name):
-            folder, is_same_job = str(self.trials.folder(entry["trial"])), entry["restarts"] == self.job.restarts
-            for process in psutil.process_iter():
-                with suppress(psutil.Error, OSError):
-                    if process.environ().get("HPCKIT_RUN_DIR") == folder:
-                        kill_session(os.getsid(process.pid))
-            self._release(entry["trial"], "interruptions")
-            self.has_run |= is_same_job
-
-    def _running(self) -> list[dict[str, Any]]:
-        return [entry for number, entry in self.journal.trials.items() if self.journal.state(number) == "RUNNING"]
-
-
-def _say(line: str) -> None:
-    with suppress(OSError):
-        sys.stdout.write(f"{line}\n")
-        sys.stdout.flush()
 
 
 def main(folder: str, first: str) -> None:

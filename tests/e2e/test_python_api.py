@@ -17,7 +17,7 @@ def test_a_run_can_be_waited_for_read_and_cancelled(site):
         run = hpckit.submit("exp.yaml", vars={"lr": 0.5}, name="a")
         assert (run.id, run.wait(), run.logs()) == ("a-1", "COMPLETED", "step:1 loss:0.5 x\\n")
         assert run.metrics() == {"loss": [(1, 0.5)]}
-        sweep = hpckit.submit("exp.yaml", sweep={"word": ['a,"b"', "0..1"], "lr": range(2, 3)})
+        sweep = hpckit.submit("exp.yaml", sweep={"word": ['a,"b"', "0..1"], "lr": range(2, 3)}, after=run)
         assert sweep.wait() == "COMPLETED"
         assert [trial.logs().split()[1:] for trial in sweep.trials()] == [["loss:2", 'a,"b"'], ["loss:2", "0..1"]]
         slow = hpckit.submit(command=["sleep", "99"])
@@ -53,11 +53,12 @@ def test_functions_run_on_frozen_code(site):
         site,
         """
         import os, pathlib, pytest, submitit, helper
-        executor = hpckit.Executor("exp.yaml", timeout_min=5)
+        executor = hpckit.Executor("exp.yaml", timeout_min=5, name=None, tasks_per_node=1)
         assert isinstance(executor, submitit.Executor)
         one = executor.submit(lambda end: os.environ["WHO"] + end + str(submitit.JobEnvironment().global_rank), end="!")
         many = executor.map_array(helper.power, [2, 3, 0], [3, 2, -1])
-        pathlib.Path("helper.py").write_text("")
+        assert "/runs/calls-3/work/" in executor.submit(lambda: helper.__file__).result()
+        assert many[1].submission().args == (3, 2)
         assert (one.result(), many[0].result(), many[1].result()) == ("me!0", 8, 9)
         with pytest.raises(submitit.core.utils.FailedJobError, match="ZeroDivisionError"):
             many[2].result()
@@ -67,7 +68,7 @@ def test_functions_run_on_frozen_code(site):
         assert slow.done(force_check=True) and slow.state == "CANCELLED"
         """,
     )
-    assert [run["id"] for run in site.json("ps")] == ["calls-1", "calls-2", "calls-3"]
+    assert [run["id"] for run in site.json("ps")] == ["calls-1", "calls-2", "calls-3", "calls-4"]
 
 
 def test_a_checkpointable_goes_on_after_the_warning(site):

@@ -53,11 +53,13 @@ def test_a_grid_runs_each_trial_once_with_its_values_as_typed(site):
 
 def test_only_the_failures_are_repeated(site):
     site.write({"exp.yaml": "run: echo $n >>~/ran; [[ $n != 1 || -e ~/fixed ]]\nsweep: {params: {n: 0..2}}"})
+    site.write({"exp.yaml": (site.project / "exp.yaml").read_text() + "\nvars: {a: 1}"})
     run = site.submit()
     assert "hpckit why project-1.1, then: hpckit rerun project-1 --failed" in site.hpckit("wait", code=1).stderr
     assert states(site.show(run)) == ["COMPLETED", "FAILED", "COMPLETED"]
     assert site.json("show", "project-1.1")["exit_code"] == 1
     assert "keeps its trials' values" in site.refused("rerun", "--failed", "--sweep", "n=0..5")
+    assert "keeps its trials' values" in site.refused("rerun", "--failed", "-s", "a=2")
     (site.home / "fixed").touch()
     site.hpckit("rerun", "--failed", "--wait")
     assert states(site.show(run)) == ["COMPLETED"] * 3
@@ -113,7 +115,7 @@ def test_a_search_is_repeatable_and_stays_in_its_ranges(local):
     assert first == same != other
     for params in (*first, *tpe):
         assert 1e-5 <= float(params["lr"]) <= 1e-2
-        assert (params["k"] in "234", params["size"] in ("s", "1.10")) == (True, True)
+        assert (params["k"] in ("2", "3", "4"), params["size"] in ("s", "1.10")) == (True, True)
     assert local.show(runs[3])["best"]["value"] == min(float(params["p"]) for params in tpe)
 
 
@@ -122,6 +124,41 @@ def test_a_metric_that_never_appears_stops_the_search(local):
     local.write({"exp.yaml": f"run: echo accuracy=$p\nmetric: {{name: loss, goal: min}}\nsweep: {sweep}"})
     assert ended(local, local.submit())["trial_states"] == {"COMPLETED": 3, "CANCELLED": 47}
     assert "has reported loss, so no more were started. project-1.0 has: accuracy" in local.hpckit("why").stdout
+    assert "would stop again" in local.refused("rerun", "--resume")
+
+
+def test_a_search_whose_trials_all_crash_stops(local):
+    sweep = "{params: {p: 0..9}, method: random, trials: 50, parallel: 1}"
+    local.write({"exp.yaml": f"run: echo $p; kill -SEGV $$\nmetric: {{name: loss}}\nsweep: {sweep}"})
+    assert ended(local, local.submit())["trial_states"] == {"FAILED": 8, "CANCELLED": 42}
+    assert local.json("why")["advice"] == "hpckit why project-1.0"
+    assert "SIGSEGV" in local.hpckit("why", "project-1.0").stdout
+    assert "No trial has metrics" in local.hpckit("metrics").stderr
+
+
+def test_tpe_moves_towards_the_goal(local):
+    sweep = "{params: {p: {uniform: [0, 1]}}, method: tpe, trials: 24, parallel: 1}"
+    local.write({"exp.yaml": f"run: echo acc=$p\nmetric: {{name: acc, goal: max}}\nsweep: {sweep}"})
+    later = sorted(trial["value"] for trial in ended(local, local.submit())["trials"][10:])
+    assert later[7] > 0.75
+
+
+def test_a_trial_that_ended_while_its_worker_was_dying_is_not_repeated(local):
+    local.write({"exp.yaml": f"run: echo $$ >>~/pids; {HOLD}\nsweep: {{params: {{n: [0]}}}}"})
+    run = local.submit()
+    started(local, 1)
+    script = psutil.Process(int((local.home / "pids").read_text()))
+    (worker := script.parent()).suspend()
+    (local.home / "go").touch()
+    until(lambda: script.status() == "zombie")
+    worker.kill()
+    assert ended(local, run)["state"] == "COMPLETED"
+    assert len((local.home / "pids").read_text().split()) == 1
+
+
+def test_advice_for_a_packed_job_is_for_one_trial(slurm):
+    slurm.write({"exp.yaml": "run: echo $n\npartition: a800\ngpus: 0.2\nmem: 200G\nsweep: {params: {n: 0..4}}"})
+    assert "for the 5 trials that share a GPU. Use mem: 50G" in slurm.refused("submit")
 
 
 def test_asha_on_both_nodes_with_a_worker_killed(slurm):
@@ -148,7 +185,8 @@ def test_asha_on_both_nodes_with_a_worker_killed(slurm):
     assert set(states(sweep)[3:]) == {"PRUNED"}
     assert "step:27" not in Path(sweep["trials"][6]["log"]).read_text()
     assert slurm.json("why", "project-1.6")["cause"] == "pruned"
-    slurm.hpckit("metrics", "--plot", "trials.png")
+    slurm.hpckit("metrics", "--plot", "trials.svg")
+    assert (slurm.project / "trials.svg").read_text().count("project-1.") == 9
 
 
 def test_eight_trials_share_each_gpu_that_slurm_gave(mini):

@@ -4,7 +4,7 @@ from hpckit.errors import InputError
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
-from hpckit.sweeps import layout
+from hpckit.sweeps import layout, shares
 
 
 @pytest.fixture
@@ -57,6 +57,7 @@ def test_flags_add_replace_and_pin(load):
         ("{seed: 0..4}", "seed: '0..4' is not a whole number"),
         ("{params: {a: 4..0}}", "range is empty"),
         ("{params: {a: 0.1..0.5}}", "is no value for a"),
+        ("{params: {a: [0..2, 7]}}", "is no value for a"),
         ("{params: {a: []}}", "has no values"),
         ("{params: {PATH: [a]}}", "would change how the job runs"),
         ("{params: {a: {uniform: [0, 1]}}}", "a grid cannot cover"),
@@ -85,3 +86,18 @@ def test_layouts(load, keys, room, expected):
     found = layout.on_slurm(load(f"{keys}\ncpus: 2\ntime: 1h", sweeps=["a=1..100"]), None, layout.Room(**room))
     own = [found[key] for key in ("workers", "slots", "parallel", "is_shared")]
     assert (*own, found["job"]["cpus"], found["job"]["time"]) == expected
+
+
+@pytest.mark.parametrize("typed", ["1,2,", "1,,2", "range(5)", "1_000..1_002", "{1,2}", "{1..3}", "{uniform: [0,1]}"])
+def test_values_that_were_meant_otherwise_are_refused(load, typed):
+    with pytest.raises(InputError, match=r"is no value for a|a comma too many"):
+        load("", sweeps=[f"a={typed}"])
+
+
+def test_workers_on_one_node_never_share_a_port(monkeypatch):
+    mine = {shares._port(slot) for slot in range(8)}
+    held = shares._reservations
+    monkeypatch.setattr(shares, "_reservations", {})  # as in a worker with the same process id
+    assert len(mine | {shares._port(slot) for slot in range(8)}) == 16
+    for reservation in (*held.values(), *shares._reservations.values()):
+        reservation.close()
