@@ -48,7 +48,7 @@ class Calls:
         """Programs that run side by side, as in a pipe, get a file each."""
         for path in names(stem, ".prof"):
             self.lock = os.open(
-                os.path.join(os.path.dirname(path), f".{os.path.basename(path)}"), os.O_RDWR | os.O_CREAT
+                os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.lock"), os.O_RDWR | os.O_CREAT
             )
             try:
                 fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -22,7 +22,7 @@ def variables(experiment: Experiment, slot: int, slots: int) -> dict[str, str]:
     """What tells a trial its part of the job."""
     own = {"HPCKIT_RUN_PORT": str(_port(slot))}
     if not experiment.launcher:  # which finds its own
-        own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": own["HPCKIT_RUN_PORT"]}
+        own["MASTER_PORT"] = own["HPCKIT_RUN_PORT"]  # Not MASTER_ADDR, which programs take as the sign of a launcher.
     if slots == 1:
         return own
     cpus = str(experiment.cpus or experiment.ranks_per_node)

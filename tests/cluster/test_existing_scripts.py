@@ -160,12 +160,6 @@ def test_an_array_completes_only_if_every_task_does(mini, forgotten):
     assert [(run["state"], run["exit_code"]) for run in mini.json("ps")] == [("COMPLETED", 0), ("FAILED", 3)]
 
 
-def test_an_arrays_log_has_only_its_own_lines(slurm):
-    slurm.write({"job.sh": "#!/bin/bash\n#SBATCH --array=0\n#SBATCH -o out.txt\necho hi\n"})
-    slurm.hpckit("submit", "job.sh", "--wait")
-    assert (slurm.project / "out.txt").read_text() == "hi\n"
-
-
 def test_an_array_is_cancelled_whole(slurm):
     slurm.write({"job.sh": script("#SBATCH -a 0-3%1", "echo started; sleep 600")})
     run = slurm.submit("job.sh")

@@ -25,7 +25,8 @@ def survivors(site):
 
 
 def supervisor_of(run):
-    (found,) = (p for p in psutil.process_iter(["cmdline"]) if run["dir"] in (p.info["cmdline"] or ()))
+    own = (p for p in psutil.process_iter(["cmdline"]) if run["dir"] in (p.info["cmdline"] or ()))
+    (found,) = (p for p in own if "_hpckit_sampler.py" not in " ".join(p.info["cmdline"]))
     return found
 
 

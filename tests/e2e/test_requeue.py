@@ -40,7 +40,7 @@ def test_any_exit_after_the_warning_is_a_pause(site, code):
     own_lines = [line for line in run["text"].splitlines() if not line.startswith(("hpckit:", "slurmstepd"))]
     assert own_lines == ["working from 0", "saved", "working from 1", "finished"]
     assert "REQUEUED (time limit)" in site.hpckit("show").stdout
-    assert sorted(os.listdir(run["dir"])) == [
+    assert sorted(name for name in os.listdir(run["dir"]) if not name.startswith("hpckit-usage-")) == [
         "hpckit-events",
         "hpckit-job.log",
         "hpckit-job.sh",
