@@ -185,7 +185,7 @@ def test_a_search_over_the_trainer(slurm):
     set_up(slurm)
     search = "sweep: {params: {LR: {log_uniform: [1e-5, 1e-2]}}, method: tpe, trials: 4, asha: {min_step: 20}}"
     slurm.write({"search.yaml": f"extends: exp.yaml\nlauncher: none\nmetric: {{name: val_loss, goal: min}}\n{search}"})
-    sweep = slurm.finish("search.yaml", "--parallel", "2", *flags(VAL_LOSS_EVERY=20))
+    sweep = slurm.show(slurm.finish("search.yaml", "--parallel", "2", *flags(VAL_LOSS_EVERY=20)))
     done = [trial for trial in sweep["trials"] if trial["state"] == "COMPLETED"]
     losses = [values(Path(trial["log"]).read_text(), "val_loss")[-1] for trial in done]
     assert [trial["value"] for trial in done] == losses
