@@ -14,6 +14,7 @@ _SOURCES = {
     "_hpckit_call.py": _HERE / "job_call.py",
     "sitecustomize.py": _HERE / "job_site.py",
 }
+_MAIN = "import importlib, sys\nimportlib.import_module(sys.argv[1]).main(*sys.argv[2:])\n"
 
 
 def runtime_folder(storage: Path, create: bool) -> Path:
@@ -29,18 +30,20 @@ def runtime_folder(storage: Path, create: bool) -> Path:
 
 def program_archive(storage: Path, create: bool) -> Path:
     """hpckit's code as one file, for hpckit's own Python to run in a job: `python ARCHIVE MODULE ARGUMENT...`."""
-    package = _HERE.parent
-    sources = sorted(path for path in package.rglob("*.py") if path.relative_to(package).parts[0] != "trainers")
-    texts = {f"hpckit/{path.relative_to(package)}": path.read_text() for path in sources}
-    texts["__main__.py"] = "import importlib, sys\nimportlib.import_module(sys.argv[1]).main(*sys.argv[2:])\n"
-    archive = storage / "runtime" / f"{short_hash(''.join(texts.values()))}.zip"
+    package = str(_HERE.parent)
+    folders = (entry for entry in os.walk(package) if not entry[0].startswith(f"{package}/trainers"))
+    sources = sorted(f"{folder}/{name}" for folder, _, names in folders for name in names if name.endswith(".py"))
+    # Named without reading hundreds of files, which is slow on shared storage.
+    stamps = [(path, (stat := os.stat(path)).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in sources]
+    archive = storage / "runtime" / f"{short_hash(ascii(stamps))}.zip"
     if create and not os.path.exists(archive):
         import io
         import zipfile
 
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as zipped:
-            for name, text in texts.items():
-                zipped.writestr(name, text)
+            zipped.writestr("__main__.py", _MAIN)
+            for path in sources:
+                zipped.writestr(f"hpckit{path.removeprefix(package)}", Path(path).read_bytes())
         archive.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(archive, buffer.getvalue(), mode=0o444)
     return archive

@@ -1,0 +1,118 @@
+"""A submitit job that is one of hpckit's runs or trials."""
+
+import sys
+import time
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import cloudpickle
+import submitit
+from submitit.core.utils import DelayedSubmission, JobPaths
+
+from hpckit.api import tracking
+from hpckit.runs.run import CALLS_NAME, LOG_NAME, TRIALS_NAME, Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+from hpckit.runs.trials import Trial, Trials
+
+R = TypeVar("R")
+
+
+class Stderr:
+    def step(self, label: str, text: str) -> None:
+        sys.stderr.write(f"{label:<6} {text}\n")
+
+    def warn(self, text: str) -> None:
+        self.step("note", text)
+
+    def output(self, line: str) -> None:
+        self.step("     |", line)
+
+    def status(self, text: str) -> None:
+        """A caller's stderr is often a file."""
+
+    def confirm(self, question: str) -> bool:
+        return False
+
+
+class _Paths(JobPaths):
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def result_pickle(self) -> Path:
+        return self.folder / f"hpckit-result-{self.task_id}.pkl"
+
+    @property
+    def stdout(self) -> Path:
+        return self.folder / LOG_NAME
+
+    stderr = stdout
+
+
+class _Watched:
+    """A run or a sweep, whose scheduler is asked ever more rarely however many of its jobs are polled."""
+
+    def __init__(self, folder: Path) -> None:
+        self.run, self._since, self._asked = Run.load(folder), time.monotonic(), float("-inf")
+        self.store = Store(self.run.storage)
+
+    def look(self, number: int | None, force: bool) -> tuple[Run, Status]:
+        now = time.monotonic()
+        if force or now - self._asked > min(1 + (now - self._since) / 10, tracking.LONGEST_POLL):
+            self._status, self._asked = tracking.statuses(self.store, [self.run], Stderr())[self.run.id], now
+            self._trials = Trials(self.run, self._status) if self.run.is_sweep else None
+        if number is None or not self._trials:
+            return self.run, self._status
+        return (trial := Trial(self._trials, number)), trial.status
+
+
+_watched: dict[Path, _Watched] = {}
+
+
+class Job(submitit.Job[R]):
+    """Its `job_id` is the id of an hpckit run or trial."""
+
+    _results_timeout_s = 5
+
+    def __init__(self, folder: Path | str, job_id: str, tasks: Sequence[int] = (0,)) -> None:
+        super().__init__(folder, job_id, tasks)
+        self._paths = _Paths(folder, job_id, self.task_id)
+
+    def _register_in_watcher(self) -> None:
+        """submitit's would ask sacct."""
+
+    def _look(self, force: bool = False) -> tuple[Run, Status]:
+        folder = self.paths.folder
+        top, number = (folder.parent.parent, int(folder.name)) if folder.parent.name == TRIALS_NAME else (folder, None)
+        return (_watched.get(top) or _watched.setdefault(top, _Watched(top))).look(number, force)
+
+    @property
+    def state(self) -> str:
+        return self._look()[1].state
+
+    def get_info(self, mode: str = "force") -> dict[str, str]:
+        run, status = self._look(force=mode == "force")
+        return {"JobID": run.job_id or "", "State": status.state, "NodeList": status.nodes or ""}
+
+    def done(self, force_check: bool = False) -> bool:
+        has_results = all(job.paths.result_pickle.exists() for job in self._sub_jobs or [self])
+        return has_results or self._look(force_check)[1].finished
+
+    def submission(self) -> DelayedSubmission:
+        run, _ = self._look()
+        with zipfile.ZipFile((run.sweep or run).dir / CALLS_NAME) as calls:
+            call: DelayedSubmission = cloudpickle.loads(calls.read(run.experiment.vars.get("HPCKIT_RUN_CALL", "0")))
+        return call
+
+    def cancel(self, check: bool = True) -> None:
+        run, _ = self._look()
+        tracking.cancel(Store(run.storage), [run], Stderr())
+        self._look(force=True)
+
+    def __del__(self) -> None:
+        if self._cancel_at_deletion and not self.done():
+            self.cancel()
