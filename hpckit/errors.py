@@ -22,6 +22,14 @@ class InputError(HpckitError):
     exit_code = 2
 
 
+class Exited(HpckitError):
+    """A command on another machine has failed, and has said why."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__()
+        self.exit_code = exit_code
+
+
 def explain_os_error(error: OSError) -> str:
     place = f"{error.filename2 or error.filename}: " if error.filename else ""
     return f"{place}{error.strerror or error}. {_FIXES.get(error.errno or 0, '')}".strip()

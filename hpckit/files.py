@@ -2,16 +2,20 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str | bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, text: str | bytes, mode: int = 0o666, is_durable: bool = False) -> None:
     """Write by rename, so that a reader on any node sees the old text or the new, never a part."""
     draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(text if isinstance(text, bytes) else text.encode(errors="surrogateescape"))
+            if is_durable:  # through a loss of power
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(draft, path)
     except BaseException:
         draft.unlink(missing_ok=True)
@@ -68,19 +72,20 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: Path, on_block: Callable[[], None] = lambda: None) -> str:
     import hashlib
 
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(1024**2):
             digest.update(block)
+            on_block()
     return digest.hexdigest()
 
 
-def is_inside(folder: Path, path: str) -> bool:
+def is_inside(folder: Path, path: str, allows_git: bool = False) -> bool:
     """Whether writing to a path that another machine has named stays in the folder, and out of .git."""
     parts = path.lower().split("/")
-    if "\0" in path or {"", ".", "..", ".git"} & set(parts):
+    if "\0" in path or {"", ".", ".."} & set(parts) or (".git" in parts and not allows_git):
         return False
     return Path(os.path.realpath(folder / path)).is_relative_to(os.path.realpath(folder))

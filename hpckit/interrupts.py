@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C during a step that must not be left half done."""
+"""Ctrl-C and its like, during steps that must not be left half done."""
 
 import signal
 import threading
@@ -25,3 +25,17 @@ def deferred() -> Iterator[threading.Event]:
             signal.signal(number, handler)
     if interrupted.is_set():
         raise KeyboardInterrupt
+
+
+@contextmanager
+def raised() -> Iterator[None]:
+    """Turn TERM and HUP into KeyboardInterrupt, so that the block can undo its work."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

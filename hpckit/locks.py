@@ -36,3 +36,10 @@ def shared(path: Path) -> Iterator[None]:
     finally:
         if descriptor is not None:
             os.close(descriptor)
+
+
+def is_free(path: Path) -> bool:
+    with suppress(BlockingIOError), open(path, "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False

@@ -104,7 +104,7 @@ if ! "$build/bin/hpckit" --version &>/dev/null || [[ $(readlink "$build/$HOSTTYP
 fi
 "$build/bin/hpckit" --version >/dev/null || fail "the installed hpckit does not start"
 
- the user installed stays.
+# For use on the host itself. An hpckit that the user installed stays.
 if [[ ! -e ~/.local/bin/hpckit || $(readlink ~/.local/bin/hpckit) == "$root"/* ]]; then
   mkdir -p ~/.local/bin && ln -sfn "$build/bin/hpckit" ~/.local/bin/hpckit
 fi

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hpckit.advice.explanation import Explanation, Subject
 from hpckit.advice.failure import Failure, find_failure
+from hpckit.advice.rented import explain_rented
 from hpckit.advice.wording import Change, amount
 from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
@@ -22,6 +23,8 @@ _MOST_LINES = 14
 
 def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation:
     job = subject.job
+    if explanation := explain_rented(subject):
+        return explanation
     log = "\n".join(last_text(Path(path), _SEARCHED_BYTES) for path in job.logs)
     for name, value in subject.secrets.items():
         log = log.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
@@ -201,6 +204,7 @@ def _known(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
         if subject.run and not subject.run.batch
         else "activate the right env"
     )
+    env = "list it under `pip`" if subject.run and subject.run.is_rented else env
     fetch = (
         "list it under `models` or `datasets`, with no `include` that leaves it out, or download it in `prepare`"
         if subject.run and not subject.run.batch

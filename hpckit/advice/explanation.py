@@ -46,14 +46,15 @@ class Subject(NamedTuple):
         """The command that repeats the job, with that change."""
         if self.run and self.run.is_session:
             return "hpckit debug" + (f" {change.as_flag()}" if change and change.has_flag else "")
-        if self.run and self.run.sweep and (not change or change.has_flag):
+        if self.run and self.run.sweep and not self.run.is_rented and (not change or change.has_flag):
             return f"hpckit rerun {shlex.quote(self.run.sweep.label)} --failed" + (
                 f" {change.as_flag()}" if change else ""
             )
         if self.run and change and not change.has_flag:
             return f"set {change.as_sbatch_option() if self.run.batch else change.as_key()}, then: {self.resubmit()}"
         if self.run:
-            resume = " --resume" if self.run.experiment.requeue or self.run.resumes or self.run.is_sweep else ""
+            goes_on = self.run.experiment.requeue or self.run.resumes or self.run.is_sweep
+            resume = " --resume" if goes_on and not self.run.is_rented else ""
             return self.command("rerun") + resume + (f" {change.as_flag()}" if change else "")
         option = self._sbatch_option(change) if change else None
         return shlex.join(filter(None, ["sbatch", option, self.job.command])) + ("" if self.job.command else " ...")

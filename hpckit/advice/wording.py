@@ -49,7 +49,7 @@ class Change(NamedTuple):
 
 
 def flag_for(key: str) -> str:
-    return _HAS_FLAG.get(key, f"--{key}")
+    return _HAS_FLAG.get(key, f"--{key.replace('_', '-')}")
 
 
 def amount(resource: str, number: int) -> str:

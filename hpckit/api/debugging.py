@@ -14,7 +14,7 @@ from hpckit import caller, locks
 from hpckit.api import Progress, explaining, submitting, tracking
 from hpckit.api.describing import describe, staged
 from hpckit.api.drafts import Draft, load_drafts
-from hpckit.api.planning import Options, Planner
+from hpckit.api.planning import Options, planner_for
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import short_hash, write_atomically
 from hpckit.runs.logs import last_text
@@ -39,7 +39,7 @@ _NOTICES_WITHIN = 10  # seconds in which a session that is ending has said so
 def open_sessions(store: Store, progress: Progress) -> dict[str, Run]:
     """By name."""
     runs = [run for run in store.load(store.recent_ids(), progress.warn) if run.is_session and not run.outcome]
-    runs = [run for run in runs if choose.open_scheduler(run.record["scheduler"], store, progress.warn).is_here(run)]
+    runs = [run for run in runs if tracking.tracker(run.record["scheduler"], store, progress).is_here(run)]
     known = tracking.statuses(store, runs, progress)
     return {run.record["name"]: run for run in runs if not known[run.id].finished and not run.events().has_ended}
 
@@ -52,7 +52,9 @@ def only_one_starts(store: Store, name: str, progress: Progress) -> Iterator[Non
         yield
 
 
-def start(file: Path | None, overrides: Overrides, idle: int, check: bool, runs: list[Run], progress: Progress) -> None:
+def start(
+    file: Path | None, overrides: Overrides, idle: int, options: Options, runs: list[Run], progress: Progress
+) -> None:
     """The run is added to `runs` even if Ctrl-C comes in between."""
     if not os.path.isdir("/proc/self"):
         raise InputError("A debug session needs Linux. Add a cluster or a server with `hpckit cluster add`.")
@@ -70,8 +72,8 @@ def start(file: Path | None, overrides: Overrides, idle: int, check: bool, runs:
     )
     draft = _with_a_gpu_partition(draft._replace(experiment=experiment), progress)
     with tracking.storage_in_use():
-        plan = Planner(config, Options(check=check), problems, progress).plan_session(draft, Session(idle=idle))
-        submitting.submit([plan], runs.append, is_newest=False)
+        plan = planner_for([draft], config, options, problems, progress).plan_session(draft, Session(idle=idle))
+        submitting.submit([plan], runs.append, progress, is_newest=False)
 
 
 def _with_a_gpu_partition(draft: Draft, progress: Progress) -> Draft:

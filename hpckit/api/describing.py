@@ -3,12 +3,14 @@
 import math
 import shlex
 import time
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpckit import caller
 from hpckit.advice.reasons import family
+from hpckit.errors import HpckitError
 from hpckit.runs.outputs import outputs
 from hpckit.runs.record import Code, Provisions
 from hpckit.runs.run import Run
@@ -51,7 +53,24 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
         "metric": _described_metric(run, status),
         "push": push_state(run, status),
         "trial_states": status.trials,
+        "rental": rental(run),
     }
+
+
+def rental(run: Run) -> dict[str, Any] | None:
+    """A trial's is its sweep's."""
+    if not (known := run.record.get("rental")):
+        return None
+    from hpckit.clouds.ledger import Ledger
+
+    with suppress(HpckitError):
+        if lease := Ledger(run.storage).get(known["label"]):
+            prices = {"price_per_hour": lease.offer.price, "disk_price_per_day": lease.offer.disk_price}
+            prices["cost"] = lease.cost + known["spent"]
+            return {"machine": lease.name, "gpu": known["gpu"], "is_billed": not lease.ended} | {
+                key: round(dollars, 4) for key, dollars in prices.items()
+            }
+    return None
 
 
 def metric_value(run: Run, status: Status) -> float | None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from hpckit.advice.ended import explain_end
 from hpckit.advice.explanation import Explanation, Subject, details_of
+from hpckit.advice.rented import explain_rented
 from hpckit.advice.sweeps import explain_as_a_part
 from hpckit.advice.waiting import explain_waiting
 from hpckit.api import Progress, tracking
@@ -62,6 +63,8 @@ def _explain(subject: Subject, ask_slurm: bool) -> Explanation:
     if job.state in FINISHED_STATES:
         needs_limits = job.state not in ("COMPLETED", "CANCELLED")
         return explain_end(subject, _cluster(fresh=False) if ask_slurm and needs_limits else None)
+    if subject.run and subject.run.is_rented and (explanation := explain_rented(subject)):
+        return explanation
     if job.state in ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"):
         return Explanation("held", f"{subject.label} is held ({job.state}).", f"scontrol release {job.id}")
     if job.state in ("SUSPENDED", "STOPPED"):

@@ -14,6 +14,7 @@ from hpckit.api import Progress, checking
 from hpckit.api.describing import describe_code, staged
 from hpckit.api.drafts import Draft, load_drafts
 from hpckit.api.tracking import statuses
+from hpckit.clouds.choose import cloud_named
 from hpckit.runs.lookup import find_run
 from hpckit.runs.record import Code, Layout, Provisions, Session
 from hpckit.runs.run import Run
@@ -34,6 +35,7 @@ from hpckit.staging.inputs import input_paths
 from hpckit.staging.listing import Listing
 
 if TYPE_CHECKING:
+    from hpckit.api.cloud_planning import Renting
     from hpckit.api.provisioning import Provisioner
 
 
@@ -44,6 +46,7 @@ class Options(NamedTuple):
     check: bool = True
     thorough: bool = False  # trust no cache, and ask sbatch too
     profiler: str | None = None
+    skip_data: bool = False
 
 
 class Plan(NamedTuple):
@@ -61,6 +64,8 @@ class Plan(NamedTuple):
     profiler: str | None = None
     layout: Layout | None = None
     attachments: Mapping[str, bytes] = {}  # files for the run's folder
+    renting: "Renting | None" = None
+    identity: tuple[str, float] | None = None  # the uuid and the time of a run that is known already
 
     @property
     def job(self) -> Draft:
@@ -74,7 +79,17 @@ def plan_submit(
     problems = Problems()
     config = load_config(problems)
     drafts = load_drafts(files, command, overrides, config, problems, progress)
-    return Planner(config, options, problems, progress).plan(drafts)
+    return planner_for(drafts, config, options, problems, progress).plan(drafts)
+
+
+def planner_for(
+    drafts: Sequence[Draft], config: Config, options: Options, problems: Problems, progress: Progress
+) -> "Planner":
+    if any(cloud_named(config, draft.experiment.partition) for draft in drafts):
+        from hpckit.api.cloud_planning import CloudPlanner
+
+        return CloudPlanner(config, options, problems, progress)
+    return Planner(config, options, problems, progress)
 
 
 class Planner:
@@ -112,15 +127,18 @@ class Planner:
     def plan_again(self, draft: Draft, run: Run, trials: Sequence[int] | None) -> Plan:
         plan = self._check(draft, is_frozen=True, trials=trials)
         self._finish_checks([plan])
+        if (code := self._code_of(run)) and (provisioner := self._provisioner(plan)):
+            plan = plan._replace(provisions=provisioner.provide_again(run, self.store.code(code["snapshot"])))
+        self._check_profiler([plan])
+        return plan._replace(code=code, rerun_of=run.id)
+
+    def _code_of(self, run: Run) -> Code | None:
         if code := run.record["code"]:
             staging.verify(run, code, self.store, self.progress.warn)
         self.progress.step(
             "code", f"{describe_code(code)}, as frozen for {run.id}" if code else f"live, with the script of {run.id}"
         )
-        if code and (provisioner := self._provisioner(plan)):
-            plan = plan._replace(provisions=provisioner.provide_again(run, self.store.code(code["snapshot"])))
-        self._check_profiler([plan])
-        return plan._replace(code=code, rerun_of=run.id)
+        return code
 
     def plan_session(self, draft: Draft, session: Session) -> Plan:
         plan = self._check(draft, is_frozen=True)
@@ -173,6 +191,8 @@ class Planner:
                 self.progress.warn(
                     "Your PYTHONPATH does not reach the job. To pass it: `env: {PYTHONPATH: $PYTHONPATH}`."
                 )
+            if experiment.pip and not (experiment.conda or experiment.venv or experiment.partition == LOCAL):
+                self.progress.warn("`pip` counts only on a cloud. Here the job has your Python as it is.")
             with problems.at():
                 secrets = find_secrets(experiment, draft.source, problems)
                 experiment, secrets = checking.ready_to_push(experiment, draft.source, secrets, problems)

@@ -61,7 +61,7 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
 
     runs: list[Run] = []
     try:
-        submitting.submit(plans, runs.append, is_newest=False)
+        submitting.submit(plans, runs.append, progress, is_newest=False)
         (run,) = runs
         progress.step("job", f"{run.job_id} is queued. Ctrl-C cancels it.")
         for known in tracking.watch(store, runs, progress):

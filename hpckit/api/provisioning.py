@@ -69,6 +69,9 @@ class Provisioner:
     def provide_again(self, run: Run, code: Path) -> Provisions:
         """What an earlier run had, whatever the project's locks say today."""
         earlier = run.record.get("provisions")
+        if run.is_rented:  # what it had was made on its machine
+            self.look()
+            return self.provide()
         key = earlier["env"] if earlier else None
         if key and not self.shelf.has(key) and not self.dry_run:
             key = self._build_again(run, key, code)

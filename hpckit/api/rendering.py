@@ -7,10 +7,11 @@ from pathlib import Path
 
 from hpckit.advice.shell_text import check_text
 from hpckit.api import Progress
+from hpckit.clouds.choose import cloud_named
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
 from hpckit.script.render import render_standalone
-from hpckit.spec.config import site_settings
+from hpckit.spec.config import load_config, site_settings
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
@@ -32,6 +33,8 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
                 experiment.where("results"),
                 "a committed script runs without hpckit, so it cannot push. Use `hpckit submit`.",
             )
+        if cloud_named(load_config(Problems()), experiment.partition):
+            problems.add(experiment.where("partition"), "sbatch cannot rent a machine. Use `hpckit submit`, or -p.")
         if experiment.sweep:
             _check_sweep(experiment, problems, progress)
         site = site_settings((), source.project, problems)

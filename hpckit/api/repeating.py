@@ -4,8 +4,9 @@ import json
 
 from hpckit.api import Progress
 from hpckit.api.drafts import redraft
-from hpckit.api.planning import Options, Plan, Planner
+from hpckit.api.planning import Options, Plan, planner_for
 from hpckit.api.tracking import statuses
+from hpckit.clouds.choose import cloud_named
 from hpckit.errors import InputError
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import CALLS_NAME
@@ -34,6 +35,11 @@ def plan_rerun(
     if continues and "name" in overrides.keys:
         problems.add("--name", "a resumed run keeps its id. Leave out --name, or --resume.")
     draft = redraft(run, overrides, config, problems, progress)
+    if continues and (run.is_rented or cloud_named(config, draft.experiment.partition)):
+        raise InputError(
+            "A run cannot go on in its folder on a cloud, or after one. "
+            "Rerun it from the start, or submit anew with its checkpoint under `inputs`."
+        )
     before, now = (
         sweep and json.dumps(sweep._replace(parallel=None).to_json())
         for sweep in (run.experiment.sweep, draft.experiment.sweep)
@@ -45,7 +51,7 @@ def plan_rerun(
         from hpckit.api.sweeping import to_repeat
 
         trials = to_repeat(run, status, failed)
-    plan = Planner(config, options, problems, progress).plan_again(draft, run, trials)
+    plan = planner_for([draft], config, options, problems, progress).plan_again(draft, run, trials)
     calls = (run.sweep or run).dir / CALLS_NAME
     attachments = {CALLS_NAME: calls.read_bytes()} if calls.exists() and not continues else {}
     return plan._replace(resumed=run if continues else None, attachments=attachments)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hpckit.clouds.choose import cloud_named, credentials
 from hpckit.errors import InputError
 from hpckit.runs.store import Store, Warn
 from hpckit.slurm.site import has_slurm
@@ -12,7 +13,7 @@ from hpckit.spec.config import Config
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.hosts import Host
 from hpckit.spec.problems import did_you_mean, shown
-from hpckit.spec.project import find_project
+from hpckit.spec.project import find_project, locate
 
 
 def named_host(config: Config, name: str) -> Host | None:
@@ -35,6 +36,10 @@ def host_for(config: Config, cluster: str | None, partition: str | None = None) 
         return server
     if cluster:
         return named_host(config, cluster)
+    if (cloud := cloud_named(config, partition)) and (
+        partition in config.clouds or credentials(cloud.provider, locate(Path.cwd()))
+    ):
+        return None
     default = default_cluster(config)
     return default if default and partition != LOCAL and not has_slurm() else None
 

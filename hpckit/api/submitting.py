@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from hpckit import caller, interrupts
+from hpckit.api import Progress
 from hpckit.api.describing import staged
 from hpckit.api.planning import Plan
 from hpckit.environments.finding import find_conda
@@ -31,6 +32,7 @@ from hpckit.schedulers.base import Unconfirmed
 from hpckit.script import quoting
 from hpckit.script.render import RunPaths, render_session, render_submitted, render_trial, render_worker, render_wrapper
 from hpckit.slurm.site import cluster_name
+from hpckit.spec.experiment import CLOUD
 from hpckit.spec.project import TREE_NAME, find_project
 from hpckit.staging.runtime import program_archive, runtime_folder
 
@@ -39,20 +41,32 @@ def preview(plan: Plan) -> tuple[str, str]:
     """The id and the script that a submit would have now."""
     name = plan.draft.experiment.name
     folder = plan.resumed.dir if plan.resumed else plan.store.runs / f"{name}-{plan.store.last_number(name) + 1}"
+    if plan.renting:  # the paths there are not known yet
+        plan = plan._replace(draft=plan.draft._replace(experiment=plan.renting.experiment))
     return caller.qualified(folder.name), "\n".join(_scripts(plan, folder, create=False).values())
 
 
-def submit(plans: Sequence[Plan], on_submitted: Callable[[Run], None], is_newest: bool = True) -> None:
+def submit(
+    plans: Sequence[Plan], on_submitted: Callable[[Run], None], progress: Progress, is_newest: bool = True
+) -> None:
     """`on_submitted` hears of every job that is queued, even if Ctrl-C comes in between."""
+
+    def announce(run: Run) -> None:
+        with suppress(OSError):  # only a shortcut, and the job is queued by now
+            projects = {run.record["project"], run.record["submitted_from"], str(_live_project(run.source.project))}
+            for project in projects if is_newest else ():
+                plans[0].store.mark_newest(project, run.id)
+        on_submitted(run)
+
     caller.release_project()
     for plan in plans:
+        if plan.renting:
+            from hpckit.api import renting
+
+            renting.submit(plan, plan.renting, progress, announce)
+            continue
         with interrupts.deferred() as interrupted:
-            run = _submit(plan, interrupted)
-            with suppress(OSError):  # only a shortcut, and the job is queued by now
-                projects = {run.record["project"], run.record["submitted_from"], str(_live_project(run.source.project))}
-                for project in projects if is_newest else ():
-                    plan.store.mark_newest(project, run.id)
-            on_submitted(run)
+            announce(_submit(plan, interrupted))
 
 
 def _submit(plan: Plan, interrupted: threading.Event) -> Run:
@@ -79,14 +93,14 @@ def _submit(plan: Plan, interrupted: threading.Event) -> Run:
 
 def _opened(plan: Plan) -> AbstractContextManager[Run]:
     if not plan.resumed:
-        return _new_run(plan)
+        return new_run(plan)
     from hpckit.api.resuming import reopened
 
     return reopened(plan.resumed, _record(plan), plan.store.code(plan.code["snapshot"]) if plan.code else None)
 
 
 @contextmanager
-def _new_run(plan: Plan) -> Iterator[Run]:
+def new_run(plan: Plan) -> Iterator[Run]:
     """If no job comes of it, nothing of it is left."""
     run = Run(plan.store.claim(plan.draft.experiment.name), _record(plan))
     try:
@@ -102,16 +116,16 @@ def _new_run(plan: Plan) -> Iterator[Run]:
 
 
 def _record(plan: Plan) -> Record:
-    source = plan.draft.source
+    source, (identity, created) = plan.draft.source, plan.identity or (str(uuid.uuid4()), time.time())
     return Record(
         format=FORMAT,
-        uuid=str(uuid.uuid4()),
+        uuid=identity,
         name=plan.draft.experiment.name,
-        created=time.time(),
+        created=created,
         user=os.getuid(),
         host=this_host(),
         pid=os.getpid(),
-        scheduler=plan.scheduler.name,
+        scheduler=CLOUD if plan.renting else plan.scheduler.name,
         slurm_cluster=cluster_name() if plan.scheduler.name == "slurm" else None,
         sent_to=None,
         job_ids=[],
@@ -133,6 +147,7 @@ def _record(plan: Plan) -> Record:
         profiler=plan.profiler,
         session=plan.session,
         request=caller.current.request if caller.current else None,
+        rental=None,
         outcome=None,
     )
 

@@ -135,4 +135,5 @@ class Survey:
             "max_time_seconds": min(times, default=None),
             "limits": [{**limit._asdict(), "text": describe_limit(limit)} for limit in relevant],
             "jobs_waiting": None if self.waiting is None else self.waiting.get(name, 0),
+            "price_per_hour": None,
         }

@@ -23,6 +23,7 @@ from hpckit.slurm.cluster import Cluster
 from hpckit.slurm.commands import SlurmError
 from hpckit.slurm.records import number
 from hpckit.slurm.request import read_request
+from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
 from hpckit.spec.units import plural
 from hpckit.sweeps import layout
@@ -40,6 +41,28 @@ def plan_layout(
     assert experiment.sweep
     if experiment.sweep.is_search:
         need_package("optuna", "optuna", "A search", progress)
+    check_sweep(experiment, problems, progress)
+    if is_local:
+        from hpckit.schedulers.local.gpus import gpu_pool
+
+        return layout.on_this_machine(experiment, again, len(gpu_pool()) if experiment.gpu_count else 0)
+    if cluster and not cluster.is_this_machine and (local := storage.node_local_root(Path(sys.prefix))):
+        problems.add(
+            where, f"a sweep runs hpckit on the nodes, which have a {local} of their own. Install it elsewhere."
+        )
+    room = _room(draft, cluster) if cluster else layout.Room()
+    planned = layout.on_slurm(experiment, again, room)
+    if (
+        planned["workers"] < layout.on_slurm(experiment, again, room._replace(jobs=10**9, array_size=10**9))["workers"]
+        and planned["workers"] >= room.jobs
+    ):
+        progress.warn(f"The site has room for {plural(room.jobs, 'more job')}, so the trials share them.")
+    return planned
+
+
+def check_sweep(experiment: Experiment, problems: Problems, progress: Progress) -> None:
+    assert experiment.sweep
+    where = experiment.where("sweep")
     for name in experiment.sweep.names:
         if f"${{{name}}}" in str([*experiment.models, *experiment.datasets]) or re.search(
             rf"\$\{{?{name}\b", experiment.prepare or ""
@@ -57,22 +80,6 @@ def plan_layout(
             )
     if layout.per_gpu(experiment) > 1 and ((experiment.nodes or 1) > 1 or experiment.launcher == "srun"):
         problems.add(experiment.where("gpus"), "trials that share a GPU have one node, and no srun. Use whole GPUs.")
-    if is_local:
-        from hpckit.schedulers.local.gpus import gpu_pool
-
-        return layout.on_this_machine(experiment, again, len(gpu_pool()) if experiment.gpu_count else 0)
-    if cluster and not cluster.is_this_machine and (local := storage.node_local_root(Path(sys.prefix))):
-        problems.add(
-            where, f"a sweep runs hpckit on the nodes, which have a {local} of their own. Install it elsewhere."
-        )
-    room = _room(draft, cluster) if cluster else layout.Room()
-    planned = layout.on_slurm(experiment, again, room)
-    if (
-        planned["workers"] < layout.on_slurm(experiment, again, room._replace(jobs=10**9, array_size=10**9))["workers"]
-        and planned["workers"] >= room.jobs
-    ):
-        progress.warn(f"The site has room for {plural(room.jobs, 'more job')}, so the trials share them.")
-    return planned
 
 
 def _room(draft: Draft, cluster: Cluster) -> layout.Room:

@@ -15,14 +15,16 @@ from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
-from hpckit.schedulers.base import Scheduler
+from hpckit.schedulers.base import Tracker
 from hpckit.schedulers.choose import open_scheduler
 from hpckit.spec.config import load_config, valid_config
+from hpckit.spec.experiment import CLOUD
 from hpckit.spec.problems import Problems
 
 RECENTLY_ENDED = 10  # how many ended runs `ps` shows
 LONGEST_POLL = 30  # seconds between queries, once they have backed off
-_CANCEL_PATIENCE = 15  # seconds
+_LONGEST_CLOUD_POLL = 4  # a rented machine's log comes only with a query
+_CANCEL_PATIENCE, _CLOUD_PATIENCE = 15, 900  # seconds
 
 Statuses = dict[str, Status]  # by run id
 
@@ -53,9 +55,10 @@ def open_log(run: Run, last_lines: int | None, rank: int | None) -> LogReader:
     return RankReader(run.log, rank, last_lines)
 
 
-def statuses(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
+def statuses(store: Store, runs: Sequence[Run], progress: Progress, wakes: bool = False) -> Statuses:
+    """If it `wakes`, a rented machine that has stopped with results on its disk is started again."""
     tops = _whole(runs)
-    known = _refresh(_by_scheduler(store, tops, progress), tops)
+    known = _refresh(_by_scheduler(store, tops, progress, wakes), tops)
     for trials in {run.trials for run in runs if isinstance(run, Trial)}:
         trials.status = known[trials.sweep.id]
         trials.journal.read()
@@ -91,6 +94,10 @@ def list_runs(store: Store, everything: bool, progress: Progress) -> list[tuple[
     marked = store.recent_ids()
     runs = store.load(store.ids() if everything else marked, progress.warn)
     known = statuses(store, runs, progress)
+    if any(store.root.glob("cloud/open/*.json")):
+        from hpckit.clouds.tracker import CloudTracker
+
+        CloudTracker(store, progress).end_leftovers()
     ended = sorted((run for run in runs if run.outcome), key=lambda run: known[run.id].ended or run.record["created"])
     older = {run.id for run in ended[:-RECENTLY_ENDED]}
     for run_id in marked:
@@ -104,7 +111,8 @@ def watch(store: Store, runs: Sequence[Run], progress: Progress) -> Iterator[Sta
 
     The scheduler is asked ever more rarely. In between, the jobs' own notes show at once when one has ended.
     """
-    known = statuses(store, runs, progress)
+    known = statuses(store, runs, progress, wakes=True)
+    longest = _LONGEST_CLOUD_POLL if all(run.is_rented for run in runs) else LONGEST_POLL
     started = asked = time.monotonic()
     pause, ended = 1.0, 0
     while waiting := [run for run in runs if not run.outcome]:
@@ -115,8 +123,8 @@ def watch(store: Store, runs: Sequence[Run], progress: Progress) -> Iterator[Sta
             pause = 0.2
         ended = noted
         if time.monotonic() - asked >= pause:
-            known = statuses(store, runs, progress)
-            asked, pause = time.monotonic(), min(pause * 2, LONGEST_POLL)
+            known = statuses(store, runs, progress, wakes=True)
+            asked, pause = time.monotonic(), min(pause * 2, longest)
     yield known
 
 
@@ -148,7 +156,12 @@ def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
     _refresh(groups, tops)
     failures = []
     for trial in (run for run in runs if isinstance(run, Trial)):
-        trial.cancel()
+        if trial.is_rented and not trial.sweep.outcome:
+            from hpckit.clouds.tracker import errand_into
+
+            errand_into(trial.sweep, progress).run("hpckit.api.aboard.cancel_trials", typed=[trial.id])
+        else:
+            trial.cancel()
     for scheduler, group in groups:
         try:
             scheduler.cancel([run for run in group if not run.outcome])
@@ -159,11 +172,26 @@ def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
             failures.append(str(error))
     if failures:
         raise HpckitError("\n".join(failures))
-    deadline = time.monotonic() + _CANCEL_PATIENCE
+    return wait_a_while(store, runs, progress)
+
+
+def wait_a_while(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
+    """For jobs that are ending. A rented machine may first have to start again."""
+    deadline = time.monotonic() + (_CLOUD_PATIENCE if any(run.is_rented for run in runs) else _CANCEL_PATIENCE)
     for known in watch(store, runs, progress):
         if time.monotonic() > deadline:
             return known
     return known
+
+
+def bring_home(store: Store, run: Run, progress: Progress) -> Statuses:
+    """Like `statuses`, and afterwards the run's folder has all that the job has written so far."""
+    if run.is_rented and not (top := run.sweep or run).outcome:
+        from hpckit.clouds.tracker import CloudTracker
+
+        if CloudTracker(store, progress, wakes=True, pulls=True).statuses([top])[top.id].state == "COMPLETING":
+            wait_a_while(store, [top], progress)
+    return statuses(store, [run], progress)
 
 
 def release(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
@@ -178,16 +206,26 @@ def release(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
     return statuses(store, runs, progress)
 
 
-def _by_scheduler(store: Store, runs: Sequence[Run], progress: Progress) -> list[tuple[Scheduler, list[Run]]]:
+def tracker(name: str, store: Store, progress: Progress, wakes: bool = False) -> Tracker:
+    if name != CLOUD:
+        return open_scheduler(name, store, progress.warn)
+    from hpckit.clouds.tracker import CloudTracker
+
+    return CloudTracker(store, progress, wakes)
+
+
+def _by_scheduler(
+    store: Store, runs: Sequence[Run], progress: Progress, wakes: bool = False
+) -> list[tuple[Tracker, list[Run]]]:
     """Finished runs are left out: nobody is asked about them again."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
         if not run.outcome:
             groups.setdefault(run.record["scheduler"], []).append(run)
-    return [(open_scheduler(name, store, progress.warn), group) for name, group in groups.items()]
+    return [(tracker(name, store, progress, wakes), group) for name, group in groups.items()]
 
 
-def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run]) -> Statuses:
+def _refresh(groups: Sequence[tuple[Tracker, list[Run]]], runs: Sequence[Run]) -> Statuses:
     known: Statuses = {}
     for scheduler, group in groups:
         for run in group:
@@ -195,7 +233,7 @@ def _refresh(groups: Sequence[tuple[Scheduler, list[Run]]], runs: Sequence[Run])
                 run.reload()
         known |= scheduler.statuses(group)
         for run in group:
-            if run.is_sweep and run.job_id:
+            if run.is_sweep and run.job_id and not run.is_rented:  # its machine has done this
                 known[run.id] = Trials(run).sum_up(known[run.id])
             if known[run.id].finished:
                 run.settle(_with_metric(run, with_cause(run, known[run.id])))

@@ -19,11 +19,19 @@ def attach(typed: str | None, node: str | None, command: tuple[str, ...]) -> Non
       hpckit attach dit-1 -- nvidia-smi
     """
     from hpckit.api import debugging, tracking
-    from hpckit.cli.terminal import Terminal, hand_over, is_interactive
+    from hpckit.caller import is_interactive
+    from hpckit.cli.terminal import Terminal, hand_over
     from hpckit.schedulers.environment import job_environment
 
     store = tracking.open_store()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    if run.is_rented:
+        from hpckit.clouds.tracker import errand_into
+
+        tracking.statuses(store, [run], Terminal())
+        errand = errand_into(run.sweep or run, Terminal())
+        errand.run("hpckit.cli.attach.attach", typed=run.id, node=None, command=command)
+        return
     hand_over(
         debugging.shell_inside(store, run, node, list(command), is_interactive(), Terminal()), job_environment({})
     )

@@ -40,5 +40,9 @@ def check(files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
         return
     for file, plan in zip(files, plans, strict=True):
         experiment = plan.draft.experiment
-        place = "this machine" if plan.scheduler.name == "local" else experiment.partition or "the default partition"
+        place = (
+            "this machine"
+            if plan.scheduler.name == "local" and not plan.renting
+            else experiment.partition or "the default partition"
+        )
         click.echo(f"{file} can run on {place}" + (f": {asked}." if (asked := output.resources(experiment)) else "."))

@@ -34,9 +34,9 @@ def add(name: str, typed: str, storage: str | None, is_default: bool, yes: bool,
     HOST may be an alias from your SSH config. Running it again changes nothing.
     """
     from hpckit.api import clusters
-    from hpckit.cli.remote import Errand
     from hpckit.cli.terminal import Terminal, print_json
     from hpckit.errors import InputError
+    from hpckit.hosts.errand import Errand
     from hpckit.spec.config import valid_config
 
     config, terminal = valid_config(), Terminal(yes)

@@ -9,17 +9,18 @@ import click
 
 from hpckit import caller
 from hpckit.api import tracking
-from hpckit.api.describing import describe, partition, push_state
+from hpckit.api.describing import describe, partition, push_state, rental
 from hpckit.cli import output, places
-from hpckit.errors import HpckitError
+from hpckit.errors import Exited, HpckitError
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
+from hpckit.spec.units import describe_dollars
 
 if TYPE_CHECKING:
-    from hpckit.cli.remote import Errand
+    from hpckit.hosts.errand import Errand
 
 Row = dict[str, Any]
-_HEADER = ("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "METRIC", "DETAIL")
+_HEADER = ("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "METRIC", "COST", "DETAIL")
 
 
 class Listing(NamedTuple):
@@ -42,7 +43,7 @@ def list_everywhere(cluster: str | None, everything: bool, as_json: bool, termin
             ended = {row["session"]: Status(*row["status"]).finished for row in rows if row["session"]}
             for name in (name for name, has_ended in ended.items() if has_ended):  # the newest of each name counts
                 remove_alias(errand.connection, name)
-        except (HpckitError, OSError, click.exceptions.Exit) as error:
+        except (HpckitError, OSError) as error:
             failures.append(_failure(errand, error))
 
     threads = [_start(ask, errand) for errand in errands]
@@ -66,7 +67,7 @@ def watch_everywhere(cluster: str | None, everything: bool, warnings: output.War
         errand.listeners["warning"] = lambda message: warnings.warn(message.value)
         try:
             errand.run(watch_here, everything=everything)
-        except (HpckitError, OSError, click.exceptions.Exit) as error:  # not tried again: a site may ban for that
+        except (HpckitError, OSError) as error:  # not tried again: a site may ban for that
             warnings.warn(f"{_failure(errand, error)} Its rows are no longer updated.")
 
     for errand in errands:
@@ -108,14 +109,23 @@ def _cells(run: Run, status: Status) -> list[str]:
         "".join(run.record["job_ids"][:1]),
         f"{output.span(time.time() - run.record['created'])} ago",
         output.metric(run, status),
+        _cost(run, status),
         ", ".join(filter(None, [detail, "not pushed yet" if push_state(run, status) == "due" else ""])),
     ]
 
 
+def _cost(run: Run, status: Status) -> str:
+    if not (rented := rental(run)):
+        return ""
+    is_running = status.state in ("CONFIGURING", "PENDING", "RUNNING")
+    return describe_dollars(rented["cost"]) + f" at {describe_dollars(rented['price_per_hour'])}/h" * is_running
+
+
 def table(rows: Sequence[Row]) -> list[list[str]]:
-    """With a column for the metric only if some run has one."""
-    cells, column = [list(_HEADER), *(row["shown"] for row in rows)], _HEADER.index("METRIC")
-    return cells if any(row[column] for row in cells[1:]) else [row[:column] + row[column + 1 :] for row in cells]
+    """With columns for the metric and the cost only if some run has one."""
+    columns = zip(_HEADER, *(row["shown"] for row in rows), strict=True)
+    kept = (column for column in columns if column[0] not in ("METRIC", "COST") or any(column[1:]))
+    return [list(row) for row in zip(*kept, strict=True)]
 
 
 def _merged(answers: Sequence[list[Row]]) -> list[Row]:
@@ -129,7 +139,7 @@ def _errands(cluster: str | None, terminal: output.Terminal) -> "tuple[list[Erra
     if not (config := places.config_with_hosts(cluster)):
         return [], True
     from hpckit.api.routing import named_host
-    from hpckit.cli.remote import Errand
+    from hpckit.hosts.errand import Errand
 
     hosts = [named_host(config, cluster)] if cluster else [None, *config.hosts.values()]
     return [Errand(config, host, terminal) for host in hosts if host], None in hosts
@@ -147,4 +157,4 @@ def _start(work: Callable[["Errand"], None], errand: "Errand") -> threading.Thre
 
 
 def _failure(errand: "Errand", error: Exception) -> str:
-    return f"hpckit failed on {errand.host.name}." if isinstance(error, click.exceptions.Exit) else str(error)
+    return f"hpckit failed on {errand.host.name}." if isinstance(error, Exited) else str(error)

@@ -32,6 +32,8 @@ def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as
         raise click.UsageError("--json prints once, so it cannot follow. Use `hpckit wait` first.")
     store, terminal = tracking.open_store(), output.Terminal()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    if run.is_rented:  # which brings its log up to date
+        tracking.statuses(store, [run], terminal, wakes=follow)
     reader = tracking.open_log(run, tail, rank)
     if others := run.logs()[1:]:
         more = f", and {len(others) - 1} more" if others[1:] else ""

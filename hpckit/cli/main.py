@@ -18,6 +18,7 @@ COMMANDS = (
     *("ps", "show", "logs", "wait", "why", "release", "cancel"),
     *("debug", "attach"),
     *("metrics", "profile", "board", "results"),
+    "cloud",
     *("sync", "prepare", "env", "hf", "gc"),
     "completion",
 )
@@ -53,7 +54,8 @@ def errors_as_messages() -> Iterator[None]:
     try:
         yield
     except HpckitError as error:
-        click.echo(str(error), err=True)
+        if str(error):
+            click.echo(str(error), err=True)
         raise click.exceptions.Exit(error.exit_code) from None
     except BrokenPipeError:
         raise  # click ends quietly

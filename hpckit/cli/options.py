@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes")
+_KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes", "max_price", "max_cost")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Ask nothing, and agree to what would be asked.")
@@ -45,12 +45,14 @@ def _decorated(command: F, *options: Callable[[F], F]) -> F:
 def resource_options(command: F) -> F:
     return _decorated(
         command,
-        click.option("-p", "--partition", metavar="NAME", help="A Slurm partition, or `local` for this machine."),
+        click.option("-p", "--partition", metavar="NAME", help="Slurm's, a cloud, or `local` for this machine."),
         click.option("--gpu", "--gpus", "gpus", metavar="[TYPE:]N", help="GPUs per node."),
         click.option("--cpus", metavar="N", help="CPUs per node."),
         click.option("--mem", metavar="SIZE", help="Memory per node, such as 64G."),
         click.option("--time", metavar="LIMIT", help="Time limit, such as 90m, 6h or 2-00:00:00."),
         click.option("--nodes", metavar="N", help="Number of nodes."),
+        click.option("--max-price", metavar="DOLLARS", help="On a cloud, the most for an hour."),
+        click.option("--max-cost", metavar="DOLLARS", help="On a cloud, the most for the whole run."),
     )
 
 

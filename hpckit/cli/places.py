@@ -10,8 +10,8 @@ import click
 from hpckit.cli.options import F, cluster_option, overrides
 
 if TYPE_CHECKING:
-    from hpckit.api.parcels import Parcel
-    from hpckit.cli.remote import Errand
+    from hpckit.hosts.errand import Errand
+    from hpckit.hosts.parcels import Parcel
     from hpckit.spec.config import Config
     from hpckit.spec.hosts import Host
 
@@ -45,8 +45,8 @@ def _placed(forward: Forward) -> Callable[[F], F]:
 
 
 def errand_for(config: "Config", host: "Host", flags: Flags, parcel: "Parcel | None" = None) -> "Errand":
-    from hpckit.cli.remote import Errand
     from hpckit.cli.terminal import Terminal
+    from hpckit.hosts.errand import Errand
 
     return Errand(config, host, Terminal(bool(flags.get("yes"))), parcel)
 
@@ -191,10 +191,10 @@ def pack(
 ) -> "tuple[Host | None, Parcel | None]":
     """No parcel if no file can be read. `is_text` says that a word may name no experiment, but an env or a model."""
     from hpckit.api.drafts import load_drafts
-    from hpckit.api.parcels import Parcel
     from hpckit.api.routing import host_for
     from hpckit.cli.terminal import Warnings
     from hpckit.errors import InputError
+    from hpckit.hosts.parcels import Parcel
     from hpckit.spec.experiment import Experiment
     from hpckit.spec.problems import Problems
     from hpckit.spec.project import locate

@@ -35,13 +35,13 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         with tracking.storage_in_use():
             options = Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"])
             profiler = flags["profiler"] or ("cpu" if flags["profile"] else None)
-            plans = make_plans(options._replace(profiler=profiler), terminal)
+            plans = make_plans(options._replace(profiler=profiler, skip_data=bool(flags.get("skip_data"))), terminal)
             if flags["dry_run"]:
                 _print_previews(plans, as_json)
                 return
             ended = [plan.resumed.log for plan in plans if plan.resumed]
             seen = {log: log.stat().st_size for log in ended if log.exists()}
-            submitting.submit(plans, announce)
+            submitting.submit(plans, announce, terminal)
     except BrokenPipeError:
         raise
     except (HpckitError, OSError, KeyboardInterrupt) as error:
@@ -71,11 +71,13 @@ def _queued(run: Run, held: bool, hint: bool) -> str:
         + (f" on {where}" if where else "")
         + (f": {asked}." if asked else ".")
     )
-    if layout := run.record["layout"]:
+    if (layout := run.record["layout"]) and not run.is_rented:
         line += f" {plural(len(layout['again']), 'trial')} will run again." if layout["again"] else ""
         line += f" Up to {layout['parallel']:,} at once, in {plural(layout['workers'], 'job')}."
     if run.record["after"]:
         line += f" It starts after {', '.join(run.record['after'])}."
+    if hint and run.is_rented:
+        return f"{line} Follow it, and fetch its results: {output.command_for('logs -f', run)}"
     if hint and held:
         return f"{line} Held; start it: {output.command_for('release', run)}"
     return f"{line} Follow it: {output.command_for('logs -f', run)}" if hint else line

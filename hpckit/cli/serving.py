@@ -1,4 +1,4 @@
-"""What runs on a host when another machine's hpckit calls it. `remote` is the other end."""
+"""What runs on a host when another machine's hpckit calls it. `hosts.errand` is the other end."""
 
 import gc
 import importlib
@@ -45,15 +45,16 @@ class Visit:
         self.name, self.is_server, self.settings = request["name"], request["is_server"], request["settings"]
         self.secrets, self.request, self.columns = request["secrets"], request["request"], request["columns"]
         self.is_interactive, self.is_gone = request["is_interactive"], False
+        self.is_rented = bool(request["rented_storage"])
         self._answers: queue.Queue[Any] = queue.Queue()
         self._project_lock, self._last_heard = ExitStack(), time.monotonic()
 
     def tell(self, kind: str, value: Any = None) -> None:
         self.wire.send(kind, value)
 
-    def confirm(self, question: str) -> bool:
-        self.tell("question", question)
-        return bool(self._next_answer())
+    def ask(self, kind: str, value: Any = None) -> Any:
+        self.tell(kind, value)
+        return self._next_answer()
 
     def send_home(self, file: Path) -> None:
         if file.resolve().is_relative_to(self.mirror.root):
@@ -70,12 +71,19 @@ class Visit:
             message = self.wire.receive()
             self.is_gone = message is None
             self._last_heard = time.monotonic()
+            self._show_the_guard()
             if message and message.kind == "alive":
                 continue
             if message and message.kind != "interrupt":
                 self._answers.put(message.value)
             else:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _show_the_guard(self) -> None:
+        """A rented machine gives itself up if nobody comes."""
+        if self.is_rented:
+            with suppress(OSError):
+                Path(self.asked["rented_storage"], "visited").touch()
 
     def _next_answer(self) -> Any:
         """A laptop that sleeps sends no goodbye, and the project must not stay locked until TCP gives up."""
@@ -100,6 +108,8 @@ class Visit:
         function, terminal = getattr(importlib.import_module(module), name), Terminal()
         if not shell.adopt():
             terminal.warn(f"Your profile on {self.name} hangs or ends the shell, so its settings are missing.")
+        if self.is_rented:
+            os.environ["HPCKIT_STORAGE"] = self.asked["rented_storage"]
         storage = load_config(Problems()).storage
         self._store, self.mirror = Store(storage), Mirror(storage, *self.asked["project"])
         offer = self._next_answer()

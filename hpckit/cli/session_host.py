@@ -8,6 +8,7 @@ import click
 
 from hpckit import caller
 from hpckit.api import debugging, tracking
+from hpckit.api.planning import Options
 from hpckit.cli import output
 from hpckit.cli.options import overrides
 from hpckit.errors import InputError
@@ -29,7 +30,8 @@ def open_session(file: Path | None, flags: dict[str, Any], public_key: str) -> d
             if found := debugging.open_sessions(store, terminal).get(flags["name"]):
                 runs.append(found)
             else:
-                debugging.start(file, overrides(flags), flags["idle"], not flags["no_check"], runs, terminal)
+                options = Options(check=not flags["no_check"])
+                debugging.start(file, overrides(flags), flags["idle"], options, runs, terminal)
                 terminal.step("job", f"{runs[0].job_id}: {output.resources(runs[0].experiment) or 'the defaults'}")
         caller.release_project()
         caller.tell("queued", {runs[0].id: runs[0].record["created"]})

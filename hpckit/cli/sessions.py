@@ -11,17 +11,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hpckit.api import clusters, routing
-from hpckit.cli import output, places
+from hpckit.api.describing import describe
+from hpckit.caller import is_interactive
+from hpckit.cli import output, places, rented_sessions
 from hpckit.cli.options import typed_keys
 from hpckit.cli.session_host import end_of_session, find_session, open_session, stop_session
-from hpckit.cli.terminal import is_interactive
-from hpckit.errors import HpckitError, InputError
+from hpckit.clouds.choose import cloud_named
+from hpckit.errors import Exited, HpckitError, InputError
 from hpckit.hosts import aliases, keys, ssh_files
 from hpckit.hosts.ssh import Connection, Unreachable
 from hpckit.hosts.syncing import Policy
+from hpckit.runs.status import Status
 from hpckit.schedulers.environment import job_environment
 from hpckit.spec.config import valid_config
-from hpckit.spec.experiment import Experiment
+from hpckit.spec.experiment import LOCAL, Experiment
 from hpckit.spec.hosts import Host
 from hpckit.spec.problems import Problems
 from hpckit.spec.units import describe_duration, parse_duration
@@ -29,7 +32,7 @@ from hpckit.spec.values import run_name
 from hpckit.spec.yamltree import Node
 
 if TYPE_CHECKING:
-    from hpckit.api.parcels import Parcel
+    from hpckit.hosts.parcels import Parcel
 
 DEFAULT_NAME = "debug"
 
@@ -47,6 +50,7 @@ class Visitor:
         self.is_asking_for_more = bool(flags["file"] or flags["assignments"] or typed_keys(flags).keys() - {"name"})
         self._asked_host, is_told_where = host, flags["cluster"] or self.is_asking_for_more
         self._go_to(host if is_told_where else routing.host_of_session(self.config, self.name, host))
+        self.rented = None if flags["cluster"] else rented_sessions.find(self.name, self.terminal)
 
     def _go_to(self, host: Host | None) -> None:
         self.host, self.connection = host, Connection(host) if host else None
@@ -55,16 +59,21 @@ class Visitor:
         if not self.host:
             return function(**arguments)
         errand = places.errand_for(self.config, self.host, self.flags, parcel)
+        if self.rented and parcel:
+            errand.offer = rented_sessions.files_for(self.rented, parcel)
+            errand.secrets = {}  # the session has its own already
         errand.policy = Policy("keep")  # the session is where such edits are made
-        errand.listeners["queued"] = lambda message: errand.memory.note(message.value)
+        errand.listeners["queued"] = lambda message: None if self.rented else errand.memory.note(message.value)
         if arguments.get("file"):
             arguments["file"] = errand.path_there(arguments["file"])
         return errand.run(function, **arguments)
 
     def stop(self) -> None:
+        if self.rented:
+            self._go_to(None)
         try:
             self._ask(stop_session, name=self.name, as_json=self.flags["as_json"])
-        except (InputError, click.exceptions.Exit) as error:
+        except (InputError, Exited) as error:
             if error.exit_code == InputError.exit_code:  # there is none
                 aliases.remove_alias(self.connection, self.name)
             raise
@@ -79,16 +88,24 @@ class Visitor:
             raise InputError(
                 "There is no `code` on PATH. In VS Code, run \"Shell Command: Install 'code' command in PATH\"."
             )
+        is_new = not self.rented and self._rent()
+        if self.rented:
+            self._go_to(rented_sessions.host(self.rented, self.terminal))
         found = self._ask(find_session, name=self.name)
+        if self.rented and not found:
+            rented_sessions.see_out(self.rented, self.terminal)
+            raise HpckitError(f"{self.rented.label} has ended. See: hpckit logs {self.rented.label}")
         if not found and self.host != self._asked_host:  # it ended unseen, and a new one goes to the usual place
             aliases.remove_alias(self.connection, self.name)
             self._go_to(self._asked_host)
-        if found and self.is_asking_for_more:
+        if found and self.is_asking_for_more and not is_new:
             self.terminal.warn(f"{found['label']} is open already, and stays as it is. For another: -n NAME.")
-        key = Path(f"{keys.session_key()}.pub").read_text().strip() if shutil.which("ssh-keygen") else ""
+        key = Path(f"{keys.own_key('session')}.pub").read_text().strip() if shutil.which("ssh-keygen") else ""
         asked = flags | {"name": self.name, "idle": self.idle, "file": None}
         try:
-            session = self._ask(open_session, self._parcel(found), file=flags["file"], flags=asked, public_key=key)
+            session = self._ask(
+                open_session, None if is_new else self._parcel(found), file=flags["file"], flags=asked, public_key=key
+            )
         except Unreachable as error:
             raise Unreachable(f"{error}\nIf the session was queued, it goes on. {self._ways_on()}") from None
         try:
@@ -102,6 +119,14 @@ class Visitor:
         elif attaches:
             self._attach(session)
 
+    def _rent(self) -> bool:
+        """If it is a cloud that is asked for."""
+        partition = self.parcel and self.parcel.experiments[0][0].partition
+        if self._asked_host or not cloud_named(self.config, partition) or find_session(self.name):
+            return False
+        self.rented = rented_sessions.start(self.flags | {"name": self.name}, self.idle, self.terminal)
+        return True
+
     def _parcel(self, found: dict[str, Any] | None) -> "Parcel | None":
         """Nothing is sent from a home, nor to a session in another project, and an open one gets only code."""
         if not self.host or not self.parcel or (found and not found["is_this_project"]):
@@ -110,7 +135,8 @@ class Visitor:
             return self.parcel
         if self.parcel.project == Path.home().resolve():
             return None
-        usual = places.pack(self.config, self.host.name, [Path("exp.yaml")], {"partition": self.host.name})[1]
+        place = LOCAL if self.rented else self.host.name
+        usual = places.pack(self.config, place, [Path("exp.yaml")], {"partition": place})[1]
         inputs = [(Experiment("", "", inputs=own.inputs), source) for own, source in usual.experiments] if usual else []
         return self.parcel._replace(
             experiments=inputs or self.parcel.experiments, skip_data=self.parcel.skip_data or bool(found)
@@ -135,9 +161,13 @@ class Visitor:
             )
         self.terminal.clear()
         idle = f" It ends after {describe_duration(session['idle'])} idle." if session["idle"] else ""
-        click.echo(f"{run['id']}  job {run['job_ids'][-1]} on {run['node']}.{idle}", err=as_json)
+        place = f"on {self.host.name}" if self.rented and self.host else f"job {run['job_ids'][-1]} on {run['node']}"
+        click.echo(f"{run['id']}  {place}.{idle}", err=as_json)
         if as_json:
-            output.print_json(run | {"ssh_alias": alias})
+            at_home = describe(self.rented, Status("RUNNING")) if self.rented else run
+            output.print_json(
+                run | {key: at_home[key] for key in ("cluster", "partition", "rental")} | {"ssh_alias": alias}
+            )
         elif self.flags["detach"] or self.flags["code"]:
             ssh = f"ssh {alias}" if self.is_included else f"ssh -F {ssh_files.connect_file('yes')} {alias}"
             click.echo(f"Enter it: {self._command()}" + (f", or: {ssh}" if alias else ""))
@@ -155,17 +185,19 @@ class Visitor:
         label, code = session["run"]["id"], 0
         try:
             if self.connection:
-                from hpckit.cli.remote import open_shell
+                from hpckit.hosts.errand import open_shell
 
                 open_shell(self.connection, session["enter"], None)
             else:
                 code = subprocess.call(session["enter"], env=job_environment({}))
         except Unreachable:
             raise HpckitError(f"The connection was lost, and {label} goes on. {self._ways_on()}") from None
-        except click.exceptions.Exit as end:
+        except Exited as end:
             code = end.exit_code
         if code and (ending := self._ask(end_of_session, typed=label)):  # only a detach gives 0
             aliases.remove_alias(self.connection, self.name)
+            if self.rented:
+                rented_sessions.see_out(self.rented, self.terminal)
             click.echo(f"{label} {ending}, and its allocation is released.", err=True)
         else:
             click.echo(f"{label} goes on. {self._ways_on()}", err=True)

@@ -29,7 +29,7 @@ def show(typed: str | None, as_json: bool) -> None:
     from hpckit.api.describing import describe_code, describe_fully
     from hpckit.cli import output
     from hpckit.results.usage import Usage
-    from hpckit.spec.units import plural
+    from hpckit.spec.units import describe_dollars, plural
 
     store = tracking.open_store()
     (run,) = tracking.find_runs(store, [] if typed is None else [typed])
@@ -48,6 +48,10 @@ def show(typed: str | None, as_json: bool) -> None:
     rows = {
         "job": ", ".join(filter(None, [*run.record["job_ids"], facts["partition"], status.nodes])),
         "asked for": output.resources(experiment),
+        "rented": (rented := facts["rental"])
+        and f"{rented['gpu']} at {describe_dollars(rented['price_per_hour'])} an hour: "
+        + describe_dollars(rented["cost"])
+        + " so far" * rented["is_billed"],
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.record["created"])),
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
         "vars": " ".join(

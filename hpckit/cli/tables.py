@@ -1,10 +1,10 @@
-"""The tables of `avail`."""
+"""The tables of `avail` and `cloud`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from hpckit.cli import output
-from hpckit.spec.units import describe_bytes, describe_duration
+from hpckit.spec.units import describe_bytes, describe_dollars, describe_duration
 
 Row = dict[str, Any]
 Table = Sequence[Sequence[str]]
@@ -51,6 +51,35 @@ def starts(rows: Sequence[Row]) -> Table:
             _free(row),
             _waiting(row),
             " ".join(row["problem"].split("\n")) if row["problem"] else "; ".join(_notes(row)),
+        )
+        for row in rows
+    ]
+
+
+def offers(rows: Sequence[Row]) -> Table:
+    return [("PARTITION", "GPU", "MEMORY", "AN HOUR", "NOTES")] + [
+        (
+            row["partition"],
+            f"{row['gpus']} × {row['gpu']}",
+            f"{row['gpu_memory_gb']} GB",
+            describe_dollars(row["price_per_hour"]),
+            row["details"],
+        )
+        for row in rows
+    ]
+
+
+def spending(rows: Sequence[Row]) -> Table:
+    return [("RUN", "PARTITION", "MACHINE", "GPU", "STATE", "TIME", "AN HOUR", "COST")] + [
+        (
+            row["run"],
+            row["partition"],
+            row["machine"] or "-",
+            f"{row['gpus']} × {row['gpu']}",
+            row["state"],
+            output.span(row["seconds"]),
+            describe_dollars(row["price_per_hour"]),
+            describe_dollars(row["cost"]),
         )
         for row in rows
     ]

@@ -54,10 +54,14 @@ class Terminal:
         self.clear()
         click.echo(f"     | {line}", err=True)
 
+    def relay(self, block: bytes, err: bool) -> None:
+        self.clear()
+        write_bytes(block, err)
+
     def confirm(self, question: str) -> bool:
         self.clear()
         if caller.current and not self.agrees:
-            return caller.current.confirm(question)
+            return bool(caller.current.ask("question", question))
         return self.agrees or (sys.stdin.isatty() and click.confirm(question, err=True))
 
 
@@ -74,10 +78,6 @@ class Warnings(Terminal):
     def warn(self, text: str) -> None:
         if text not in self.lines:
             self.lines.append(text)
-
-
-def is_interactive() -> bool:
-    return caller.current.is_interactive if caller.current else sys.stdin.isatty() and sys.stdout.isatty()
 
 
 def columns(stream: TextIO) -> int:

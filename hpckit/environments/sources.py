@@ -61,7 +61,7 @@ def read_conda_source(file: Path) -> CondaSource:
         entries = mapping(root, "dependencies: [python=3.12]")
     for key in entries.keys() - _KEYS:
         moved = "hpckit sets no variables from here. Move them under `env` in the experiment."
-        problems.add(entries[key].where, moved if key == "variables" else unknown_key(key, _KEYS, ()))
+        problems.add(entries[key].where, moved if key == "variables" else unknown_key(key, _KEYS))
 
     def listed(node: Node | None) -> list[Node]:
         return [item for item in values.items(node) if _is_for_here(item, raw)] if node and not node.is_null else []

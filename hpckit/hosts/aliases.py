@@ -9,7 +9,7 @@ from typing import Any
 from hpckit.files import short_hash, write_atomically
 from hpckit.hosts import ssh_files
 from hpckit.hosts.calling import far_command
-from hpckit.hosts.keys import session_key
+from hpckit.hosts.keys import own_key
 from hpckit.hosts.ssh import Connection
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.hosts import Host
@@ -20,7 +20,7 @@ def write_alias(connection: Connection | None, name: str, session: Mapping[str, 
     alias, part = _names(connection.host if connection else None, name)
     known_hosts = ssh_files.folder() / f"{alias}.key"
     write_atomically(known_hosts, f"{alias} {session['host_key']}\n", 0o600)
-    values = {"alias": alias, "port": session["port"], "user": session["user"], "key": session_key()}
+    values = {"alias": alias, "port": session["port"], "user": session["user"], "key": own_key("session")}
     values |= {"known_hosts": known_hosts, "jump": connection and connection.alias}
     relay = session["relay"]
     if connection:

@@ -19,14 +19,18 @@ def script_command(script: Path) -> str:
     return f"""exec bash -c 'eval "$(echo {base64.b64encode(script.read_bytes()).decode()} | base64 -d)"'"""
 
 
+def setup_input(python: str, pip_mirror: str) -> bytes:
+    """What unpack.sh reads. The mirror may hold a password, so it is not an argument."""
+    return os.fsencode(f"{build.name()}\n{python}\n{pip_mirror}\n") + build.archive()
+
+
 def install(connection: Connection, pip_mirror: str, progress: Progress) -> None:
-    """The mirror may hold a password, so it travels on stdin."""
     name = connection.host.name
     progress.status(f"setting hpckit up on {name}")
     command = script_command(data_folder("sbatch_templates") / "unpack.sh")
     said: list[str] = []
     with tempfile.TemporaryFile() as source:
-        source.write(os.fsencode(f"{build.name()}\n{connection.host.python or ''}\n{pip_mirror}\n") + build.archive())
+        source.write(setup_input(connection.host.python or "", pip_mirror))
         source.seek(0)
         argv = [*connection.argv("-T"), connection.alias, command]
         with subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as ssh:
@@ -36,7 +40,8 @@ def install(connection: Connection, pip_mirror: str, progress: Progress) -> None
                     progress.status(f"{name}: {text}")
                     said.clear()
                 elif kind == "hpckit-done":
-                    progress.step("setup", f"this hpckit is installed on {name}, in {text}")
+                    if not connection.host.rented:
+                        progress.step("setup", f"this hpckit is installed on {name}, in {text}")
                     return
                 elif kind == "hpckit-fail":
                     detail = Finished(1, [line for line in said if "rror" in line or "ERROR" in line]).tail(3)

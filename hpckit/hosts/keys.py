@@ -1,9 +1,10 @@
-"""SSH keys: the user's own for logging in, and hpckit's for debug sessions."""
+"""SSH keys: the user's own for logging in, and hpckit's for debug sessions and rented machines."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 from hpckit import locks
 from hpckit.errors import HpckitError
@@ -38,10 +39,10 @@ def offer_key(connection: Connection, progress: Progress) -> None:
     progress.step("key", f"{key}.pub is in ~/.ssh/authorized_keys on {name}")
 
 
-def session_key() -> Path:
-    """It opens debug sessions and nothing else, so it has no passphrase."""
+def own_key(purpose: Literal["session", "cloud"]) -> Path:
+    """It opens debug sessions, or rented machines, and nothing else. So it has no passphrase."""
     ssh_files.make_folder()
-    key = ssh_files.folder() / "session-key"
+    key = ssh_files.folder() / f"{purpose}-key"
     with locks.exclusive(ssh_files.folder() / "lock", lambda: None):
         if not Path(f"{key}.pub").exists() or not key.exists():
             key.unlink(missing_ok=True)

@@ -2,13 +2,14 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hpckit.errors import InputError
+from hpckit.runs.record import Code
 from hpckit.spec.experiment import Experiment, is_rooted
 from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
@@ -18,6 +19,7 @@ from hpckit.staging.inputs import input_paths, pattern_base
 from hpckit.staging.listing import CHECKPOINTS, DEFAULT_INPUTS, NEVER, Listing
 
 MAX_DATA_FILES = 200_000
+_LARGEST_SEARCHED = 1024**2  # bytes
 
 
 class Offer:
@@ -54,13 +56,43 @@ class Offer:
         self.inputs |= {os.path.relpath(source.folder / top, self.project) for top in tops}
         self.inputs, self.skips_data = self.inputs | (chosen if typed is None else set()), skip_data
         self.skipped |= dict.fromkeys((f"the rest of {path}" for path in unchosen), "not under `inputs`")
-        self._named |= {os.path.relpath(source.folder / word, self.project) for word in named_words(experiment)}
+        self.note_names(experiment, source)
+
+    def note_names(self, experiment: Experiment, source: Source) -> None:
+        self._named |= {os.path.relpath(source.folder / word, source.project) for word in named_words(experiment)}
+
+    def add_frozen(self, code: Code, inputs: Collection[str]) -> None:
+        """For a `project` that is a snapshot, in which the inputs and what was too large to freeze are links."""
+        self.inputs = set(inputs)
+        self.checkout = [code["commit"], []] if code["commit"] else None
+        for parent, folders, files in os.walk(self.project):
+            for entry in (Path(parent, name) for name in folders + files):
+                path = str(entry.relative_to(self.project))
+                if not entry.is_symlink():
+                    self.add_files([entry])
+                    self.folders |= {path} if entry.is_dir() else set()
+                elif not os.path.isabs(target := os.readlink(entry)):
+                    self.links[path] = target
+                elif any(f"{path}/".startswith(f"{top}/") or top.startswith(f"{path}/") for top in inputs):
+                    self._add_data(path, frozenset())
+                elif not NEVER.fullmatch(entry.name):
+                    self.skipped[path] = "large" if path in code["large"] else "behind a link"
 
     def add_files(self, files: Iterable[Path]) -> None:
         """Those that hpckit itself reads go whether or not they are ignored."""
         for file in files:
             if file.is_relative_to(self.project) and file.is_file():
                 self.code[str(file.relative_to(self.project))] = signature(file.stat())
+
+    def withhold(self, secrets: Collection[str]) -> None:
+        """Small files that hold one of these values."""
+        for files in (self.code, self.data):
+            for path in [path for path, state in files.items() if state[0] <= _LARGEST_SEARCHED]:
+                with suppress(OSError):
+                    content = (self.project / path).read_bytes()
+                    if any(os.fsencode(value) in content for value in secrets):
+                        del files[path]
+                        self.skipped[path] = "holds the provider's key"
 
     def _add_code(self, listing: Listing) -> None:
         if checkout := listing.checkout:

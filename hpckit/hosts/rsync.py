@@ -32,9 +32,18 @@ def send(connection: Connection, near: Path, far: FarFolder, sizes: Mapping[str,
     _rsync(connection, far, ["--ignore-times", f"{near}/", "far:."], sizes, "sending", progress)
 
 
-def fetch(connection: Connection, far: FarFolder, near: Path, sizes: Mapping[str, int], progress: Progress) -> None:
-    """A file that an earlier call has brought whole is not fetched again."""
-    _rsync(connection, far, ["far:.", f"{near}/"], sizes, "fetching", progress)
+def fetch(
+    connection: Connection,
+    far: FarFolder,
+    near: Path,
+    sizes: Mapping[str, int],
+    progress: Progress,
+    trusts_times: bool = True,
+) -> None:
+    """If it `trusts_times`, a file that an earlier call has brought whole is not fetched again."""
+    _rsync(
+        connection, far, [*["--ignore-times"] * (not trusts_times), "far:.", f"{near}/"], sizes, "fetching", progress
+    )
 
 
 def _rsync(

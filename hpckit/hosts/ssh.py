@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hpckit.errors import HpckitError
@@ -32,7 +32,7 @@ class Unreachable(HpckitError):
 
 class Connection:
     def __init__(self, host: Host, agrees: bool = False) -> None:
-        self.host, self.agrees = host, agrees
+        self.host, self.agrees = host, agrees or bool(host.rented)
         self.address = address(host.ssh)
         is_plain = not (self.address.user or self.address.port or host.jump)
         self.alias = self.address.host if is_plain else f"hpckit-{host.name}"
@@ -69,7 +69,8 @@ class Connection:
             options += ["-oControlPersist=8h"] if own["controlpersist"] == ["no"] else []
             if own["userknownhostsfile"][0] in ("/dev/null", "none"):
                 options.append("-oUserKnownHostsFile=~/.ssh/known_hosts")
-            errors = None if sys.stderr.isatty() else said  # a second factor's instructions come that way
+            is_seen = sys.stderr.isatty() and not self.host.rented
+            errors = None if is_seen else said  # a second factor's instructions come that way
             quiet = subprocess.DEVNULL
             if subprocess.run(
                 ["ssh", *options, "-fN", self.alias], stdin=quiet, stdout=quiet, stderr=errors
@@ -80,6 +81,26 @@ class Connection:
     def log_out(self) -> None:
         if "ControlMaster" in ssh_files.parts().get(self.part, ""):  # else the login is the user's own
             subprocess.run([*self.argv("-Ostop"), self.alias], capture_output=True)
+
+    @contextmanager
+    def touching(self, file: str) -> Iterator[None]:
+        """Keeps a file's time fresh for as long as this end is awake."""
+        argv = [*self.argv("-T"), self.alias, f"while read -r _; do touch {file}; done"]
+        quiet, is_over = subprocess.DEVNULL, threading.Event()
+        ssh = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, bufsize=0)
+
+        def beat() -> None:
+            with suppress(OSError, ValueError):
+                while ssh.stdin and ssh.stdin.write(b"\n") and not is_over.wait(1):
+                    continue
+
+        threading.Thread(target=beat, daemon=True).start()
+        with ssh:
+            try:
+                yield
+            finally:
+                is_over.set()
+                ssh.terminate()
 
     @contextmanager
     def forwarding(self, near_port: int, far_port: int) -> Iterator[None]:
@@ -138,6 +159,12 @@ class Connection:
         flags = [*(["-l", user] if user else []), *(["-p", str(port)] if port else [])]
         own = self.settings(*flags, *(["-J", self.host.jump] if self.host.jump else []), name)
         settings = [] if self.alias == name else _differences(own, self.settings(f"{self.alias}-unknown"))
+        if rented := self.host.rented:  # ssh takes the first value. A machine keeps its key when its address changes
+            settings[:0] = [
+                *[("identityfile", ssh_files.quoted(rented.key)), ("identitiesonly", "yes"), ("batchmode", "yes")],
+                *[("userknownhostsfile", ssh_files.quoted(rented.known_hosts)), ("hostkeyalias", self.alias)],
+                *[("stricthostkeychecking", "accept-new"), ("forwardagent", "no"), ("forwardx11", "no")],
+            ]
         stem = short_hash(self.part if settings else name)[:10]
         sockets = ssh_files.folder()
         if not (is_in_home := len(os.fsencode(f"{sockets}/{stem}-{own['user'][0]}")) <= _LONGEST_SOCKET):

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +23,7 @@ class Policy(NamedTuple):
     # For code that was edited on the host: refuse if it was here too, keep it, replace it, or fetch it.
     on_edit: Literal["refuse", "keep", "force", "pull"] = "refuse"
     prunes: bool = False  # delete the data that was deleted here
+    is_agreed: bool = False  # however much there is to send
 
 
 def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, progress: Progress) -> None:
@@ -39,8 +40,8 @@ def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, prog
 
     sizes = {path: offered[path][0] for path in to_send}
     amount = f"{plural(len(sizes), 'file')}, {describe_bytes(sum(sizes.values()))}"
-    if sum(sizes.values()) > ASKS_ABOVE and not progress.confirm(f"Send {amount}, to {name}?"):
-        raise InputError(f"This would send {amount}, to {name}. Agree with -y, or send less: --skip-data, or `inputs`.")
+    if not policy.is_agreed:
+        agree_to_send(list(sizes.values()), name, progress)
     gone = [path for path in plan["left_over"] if not os.path.lexists(offer.project / path)]
     call.wire.send("expect", {"paths": to_send, "pruned": gone if policy.prunes else []})
     if sizes:
@@ -57,6 +58,12 @@ def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, prog
             f"The command names {some(named)}, which is not sent. If the job reads it, list it under `inputs`."
         )
     call.wire.send("received", {"paths": to_send, "alike": alike})
+
+
+def agree_to_send(sizes: Sequence[int], name: str, progress: Progress) -> None:
+    amount = f"{plural(len(sizes), 'file')}, {describe_bytes(sum(sizes))}"
+    if sum(sizes) > ASKS_ABOVE and not progress.confirm(f"Send {amount}, to {name}?"):
+        raise InputError(f"This would send {amount}, to {name}. Agree with -y, or send less: --skip-data, or `inputs`.")
 
 
 def _is_alike(offer: Offer, path: str, copy: Mapping[str, Any]) -> bool:

@@ -19,8 +19,10 @@ from hpckit.api.describing import staged
 from hpckit.api.drafts import Draft
 from hpckit.api.planning import Options, Plan, Planner
 from hpckit.api.preparing import run_in_environment
+from hpckit.clouds.choose import cloud_named
 from hpckit.errors import InputError
-from hpckit.python.jobs import Job, Stderr
+from hpckit.progress import Lines
+from hpckit.python.jobs import Job
 from hpckit.runs.run import CALLS_NAME, TRIALS_NAME, Run
 from hpckit.script.prepared import Staged
 from hpckit.spec.config import load_config, site_settings
@@ -79,7 +81,9 @@ class Executor(submitit.Executor):
             raise InputError(f"{len(calls):,} calls are over the limit of {MAX_TRIALS:,}. Give each more to do.")
         with tracking.storage_in_use():
             plan = self._plan(calls)
-            submitting.submit([plan._replace(attachments={CALLS_NAME: _packed(calls, plan.draft)})], runs.append)
+            submitting.submit(
+                [plan._replace(attachments={CALLS_NAME: _packed(calls, plan.draft)})], runs.append, Lines()
+            )
         (run,), experiment = runs, plan.draft.experiment
         ranks = range(experiment.ranks_per_node * (experiment.nodes or 1) if experiment.launcher else 1)
         if not run.is_sweep:
@@ -87,7 +91,7 @@ class Executor(submitit.Executor):
         return [Job(run.dir / TRIALS_NAME / str(number), f"{run.id}.{number}", ranks) for number in range(len(calls))]
 
     def _plan(self, calls: Sequence[DelayedSubmission]) -> Plan:
-        problems, progress = Problems(), Stderr()
+        problems, progress = Problems(), Lines()
         config = load_config(problems)
         overrides = Overrides({key: text for key, text in self.parameters.items() if key != "parallel"})
         experiment, source = load_file(self.experiment, overrides, problems, config.defaults, needs_run=False)
@@ -95,6 +99,8 @@ class Executor(submitit.Executor):
         problems.raise_if_any()
         if host := routing.host_for(config, None, experiment.partition):
             raise InputError(f"An Executor's results come through shared storage, so run this program on {host.name}.")
+        if cloud_named(config, experiment.partition):
+            raise InputError("An Executor's results come through shared storage, which a cloud lacks. Use `submit`.")
         if experiment.sweep:
             progress.warn(
                 "The file's `sweep` is not tried: the calls are the trials, and its vars have their first values."

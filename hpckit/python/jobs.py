@@ -1,6 +1,5 @@
 """A submitit job that is one of hpckit's runs or trials."""
 
-import sys
 import time
 import zipfile
 from collections.abc import Sequence
@@ -12,29 +11,13 @@ import submitit
 from submitit.core.utils import DelayedSubmission, JobPaths
 
 from hpckit.api import tracking
+from hpckit.progress import Lines
 from hpckit.runs.run import CALLS_NAME, LOG_NAME, TRIALS_NAME, Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
 
 R = TypeVar("R")
-
-
-class Stderr:
-    def step(self, label: str, text: str) -> None:
-        sys.stderr.write(f"{label:<6} {text}\n")
-
-    def warn(self, text: str) -> None:
-        self.step("note", text)
-
-    def output(self, line: str) -> None:
-        self.step("     |", line)
-
-    def status(self, text: str) -> None:
-        """A caller's stderr is often a file."""
-
-    def confirm(self, question: str) -> bool:
-        return False
 
 
 class _Paths(JobPaths):
@@ -63,7 +46,7 @@ class _Watched:
     def look(self, number: int | None, force: bool) -> tuple[Run, Status]:
         now = time.monotonic()
         if force or now - self._asked > min(1 + (now - self._since) / 10, tracking.LONGEST_POLL):
-            self._status, self._asked = tracking.statuses(self.store, [self.run], Stderr())[self.run.id], now
+            self._status, self._asked = tracking.statuses(self.store, [self.run], Lines())[self.run.id], now
             self._trials = Trials(self.run, self._status) if self.run.is_sweep else None
         if number is None or not self._trials:
             return self.run, self._status
@@ -110,7 +93,7 @@ class Job(submitit.Job[R]):
 
     def cancel(self, check: bool = True) -> None:
         run, _ = self._look()
-        tracking.cancel(Store(run.storage), [run], Stderr())
+        tracking.cancel(Store(run.storage), [run], Lines())
         self._look(force=True)
 
     def __del__(self) -> None:

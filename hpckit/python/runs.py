@@ -87,15 +87,22 @@ def submit(
     nodes: int | None = None,
     hold: bool = False,
     after: Run | str | Iterable[Run | str] = (),
+    max_price: float | None = None,
+    max_cost: float | None = None,
+    yes: bool = False,
 ) -> Run:
     """Queue a job, as `hpckit submit` does. Raises InputError if it is refused, and HpckitError if it fails.
 
     `experiment` is an experiment file, an sbatch script or a `simple_slurm.Slurm`. `command` is bash or an argv: alone,
-    or as the last line of a Slurm object.
+    or as the last line of a Slurm object. `yes` agrees to what would be asked, such as a cloud's price.
     """
     flags = {"name": name, "parallel": parallel, "partition": partition, "cluster": cluster, "gpu": gpus}
-    flags |= {"cpus": cpus, "mem": mem, "time": time, "nodes": nodes}
-    words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None] + ["--hold"] * hold
+    flags |= {"cpus": cpus, "mem": mem, "time": time, "nodes": nodes, "max-price": max_price, "max-cost": max_cost}
+    words = (
+        [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+        + ["--hold"] * hold
+        + ["--yes"] * yes
+    )
     words += [f"--set={var}={value}" for var, value in (vars or {}).items()]
     words += [f"--sweep={var}={_spelled(values)}" for var, values in (sweep or {}).items()]
     words += [

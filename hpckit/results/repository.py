@@ -61,6 +61,10 @@ class Repository:
     def takes(path: str) -> bool:
         return ".cache" not in path.split("/") and not re.search("[\ud800-\udfff]", path)
 
+    def exists(self) -> bool:
+        with self._remote.explained():
+            return bool(self._api.repo_exists(self.name, repo_type="dataset"))
+
     def entries(self) -> list[Entry]:
         """Oldest first."""
         commit = self._remote.newest_commit()

@@ -27,6 +27,11 @@ def _changed(folder: Path, frozen_folder: Path) -> Iterator[Path]:
             yield path
 
 
+def is_unchanged(path: Path, frozen: Path) -> bool:
+    """For a file or a link."""
+    return frozen.is_symlink() if path.is_symlink() else path.is_file() and _same_content(path, frozen)
+
+
 def _same_content(path: Path, frozen: Path) -> bool:
     try:
         return path.samefile(frozen) or filecmp.cmp(path, frozen, shallow=False)

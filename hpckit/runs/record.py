@@ -59,6 +59,14 @@ class Layout(TypedDict):
     again: list[int] | None  # the trials that a resumed sweep runs
 
 
+class Rental(TypedDict):
+    """What makes a run a cloud's. The rest is in the ledger."""
+
+    label: str
+    gpu: str
+    spent: float  # dollars, on machines that did not work
+
+
 class Record(TypedDict):
     format: int
     uuid: str
@@ -89,6 +97,7 @@ class Record(TypedDict):
     profiler: str | None  # `cpu`, `line` or `memory`
     session: Session | None
     request: str | None  # the call from another machine that submitted it
+    rental: Rental | None
     outcome: dict[str, Any] | None  # the final Status
 
 

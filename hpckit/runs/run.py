@@ -15,7 +15,7 @@ from hpckit.runs.batch import Batch, find_logs
 from hpckit.runs.events import Events
 from hpckit.runs.record import FIRST_KEYS, FORMAT, Record
 from hpckit.runs.status import Attempt, Status
-from hpckit.spec.experiment import Experiment
+from hpckit.spec.experiment import CLOUD, Experiment
 from hpckit.spec.project import RECORD_NAME, TREE_NAME, Source
 
 # The program may write anything else into the folder, so these names are ones that it would not choose.
@@ -25,6 +25,7 @@ EVENTS_NAME = "hpckit-events"
 OWN_SCRIPT_NAME = "hpckit-script"
 STOP_NAME = "hpckit-stop"
 DONE_NAME = "hpckit-done"
+CANCEL_NAME = "hpckit-cancel"
 KEYS_NAME = "hpckit-keys"
 JOURNAL_NAME = "hpckit-trials"
 TRIAL_SCRIPT_NAME = "hpckit-trial.sh"
@@ -87,6 +88,11 @@ class Run:
     def job_experiment(self) -> Experiment:
         """What the scheduler is asked for."""
         return Experiment.from_json(layout["job"]) if (layout := self.record.get("layout")) else self.experiment
+
+    @property
+    def is_rented(self) -> bool:
+        """If so, this folder follows one on a cloud's machine."""
+        return self.record["scheduler"] == CLOUD
 
     @property
     def is_session(self) -> bool:

@@ -9,11 +9,10 @@ from typing import Any
 
 from hpckit.runs.journal import Entry, Journal
 from hpckit.runs.record import Record
-from hpckit.runs.run import TRIAL_SCRIPT_NAME, TRIALS_NAME, Run
+from hpckit.runs.run import CANCEL_NAME, TRIAL_SCRIPT_NAME, TRIALS_NAME, Run
 from hpckit.runs.status import FINISHED_STATES, Attempt, Status
 from hpckit.spec.sweep import Sweep
 
-CANCEL_NAME = "hpckit-cancel"
 FINE = ("COMPLETED", "PRUNED", "CANCELLED")
 _FEWEST_WITHOUT_A_METRIC, _FEWEST_CRASHES = 3, 8
 

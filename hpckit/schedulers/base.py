@@ -27,23 +27,13 @@ class Launch(NamedTuple):
     salloc: bool = False  # allocate with salloc, not with sbatch
 
 
-class Scheduler(Protocol):
-    name: str
+class Tracker(Protocol):
+    """Follows runs that have been submitted."""
 
-    def check(self, experiment: Experiment, problems: Problems) -> Experiment:
-        """Note what cannot run here, and give the experiment as it will be submitted."""
+    name: str
 
     def is_here(self, run: Run) -> bool:
         """Whether the run's job is the user's own, on this cluster or machine. Others may share the storage."""
-
-    def rehearse(self, script: str, launch: Launch) -> Trial:
-        """What would become of a script, without making a job."""
-
-    def carries_secrets(self, experiment: Experiment, site: Site) -> bool:
-        """Whether the job gets the environment that it is submitted with."""
-
-    def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
-        """Start exactly one job and save its id. Any error but Unconfirmed means that no job will run."""
 
     def statuses(self, runs: Sequence[Run]) -> dict[str, Status]:
         """By run id, with a fixed number of queries. Only a state that is known to be the last is finished."""
@@ -53,3 +43,17 @@ class Scheduler(Protocol):
 
     def release(self, runs: Sequence[Run]) -> None:
         """Let held runs start."""
+
+
+class Scheduler(Tracker, Protocol):
+    def check(self, experiment: Experiment, problems: Problems) -> Experiment:
+        """Note what cannot run here, and give the experiment as it will be submitted."""
+
+    def rehearse(self, script: str, launch: Launch) -> Trial:
+        """What would become of a script, without making a job."""
+
+    def carries_secrets(self, experiment: Experiment, site: Site) -> bool:
+        """Whether the job gets the environment that it is submitted with."""
+
+    def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
+        """Start exactly one job and save its id. Any error but Unconfirmed means that no job will run."""

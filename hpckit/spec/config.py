@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hpckit import caller
 from hpckit.spec import values
+from hpckit.spec.clouds import Cloud
 from hpckit.spec.experiment import is_rooted, resolve_path
 from hpckit.spec.hosts import SECTIONS, Host, read_hosts
 from hpckit.spec.problems import BadValue, Problems, shown
@@ -37,9 +38,12 @@ class Config(NamedTuple):
     mirrors: Mapping[str, str]  # by a name in MIRRORS. One may hold a password
     hub_cache: Path | None
     hosts: Mapping[str, Host]
+    clouds: Mapping[str, Cloud]  # the providers' own names work without an entry
 
-    def for_a_host(self) -> dict[str, Any]:
+    def for_a_host(self, host: Host) -> dict[str, Any]:
         """The settings that hold on a host too, unless the user's config there says otherwise."""
+        if host.rented:  # it is a stranger's, and far from the site's mirrors
+            return {"defaults": [], "mirrors": {}}
         layers = [[str(layer.file), layer.entries, layer.site] for layer in self.defaults]
         return {"defaults": layers, "mirrors": self.mirrors}
 
@@ -52,7 +56,7 @@ def load_config(problems: Problems) -> Config:
     """The machine's and the user's settings."""
     storage, defaults = Node(DEFAULT_STORAGE, "storage"), []
     mirrors: dict[str, str] = {}
-    hosts: dict[str, Host] = {}
+    places: dict[str, Host | Cloud] = {}
     hub_cache = None
     for file in (SYSTEM_FILE, user_file()):
         if caller.current and file != SYSTEM_FILE:
@@ -64,9 +68,9 @@ def load_config(problems: Problems) -> Config:
         mirrors |= _mirrors(entries["mirrors"], problems) if "mirrors" in entries else {}
         for section in (section for section in SECTIONS if section in entries):
             for name, host in read_hosts(section, entries[section], problems).items():
-                if name in hosts and hosts[name].section != section:
+                if name in places and places[name].section != section:
                     problems.add(entries[section].where, f"{name} is both a cluster and a partition. Rename one.")
-                hosts[name] = host
+                places[name] = host
         if node := entries.get("hub_cache"):
             with problems.at(node.where):
                 hub_cache = None if node.is_null else storage_path(values.line(node), "hub_cache")
@@ -79,7 +83,9 @@ def load_config(problems: Problems) -> Config:
     with problems.at(storage.where):
         # The shell has expanded a variable's value already, so a `$` that is left in it is text.
         folder = _checked(Path(values.line(storage)).expanduser()) if override else storage_path(values.line(storage))
-    return Config(folder, storage.where != "storage", tuple(defaults), mirrors, hub_cache, hosts)
+    hosts = {name: place for name, place in places.items() if isinstance(place, Host)}
+    clouds = {name: place for name, place in places.items() if isinstance(place, Cloud)}
+    return Config(folder, storage.where != "storage", tuple(defaults), mirrors, hub_cache, hosts, clouds)
 
 
 def valid_config() -> Config:
@@ -127,7 +133,7 @@ def _mirrors(section: Node, problems: Problems) -> dict[str, str]:
         for key, node in mapping(section, "pip: https://mirror.example.org/simple").items():
             with problems.at(node.where):
                 if key not in MIRRORS:
-                    raise BadValue(unknown_key(key, MIRRORS, ()))
+                    raise BadValue(unknown_key(key, MIRRORS))
                 found[key] = "" if node.is_null else values.text(node).strip()
                 if found[key] and not re.fullmatch(r"(https?|file)://\S+", found[key]):
                     raise BadValue("a mirror is one address that starts with https://.")
@@ -150,7 +156,7 @@ def _read(file: Path, allowed: tuple[str, ...], problems: Problems) -> dict[str,
         elif key in KEYS:
             problems.add(node.where, f"`{key}` is an experiment's key. Move it under `defaults:`.")
         else:
-            problems.add(node.where, unknown_key(key, allowed, ()))
+            problems.add(node.where, unknown_key(key, allowed))
     return entries
 
 

@@ -13,7 +13,7 @@ from hpckit.spec.repos import Repo
 from hpckit.spec.sweep import Sweep
 from hpckit.spec.units import Gpus
 
-LOCAL = "local"
+LOCAL, CLOUD = "local", "cloud"  # with `slurm`, what a record may name as its scheduler
 VARIABLE = re.compile(r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))")
 
 
@@ -59,6 +59,11 @@ class Experiment:
     metric: Metric | None = None
     results: Results | None = None
     sweep: Sweep | None = None
+    pip: tuple[str, ...] = ()  # this and the next four count only on a cloud
+    image: str | None = None
+    disk: int | None = None  # gigabytes
+    max_price: float | None = None  # dollars an hour
+    max_cost: float | None = None  # dollars
     # FILE:LINE or the flag, by key, for messages. An entry of a mapping has a key like `vars.lr`.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 

@@ -1,9 +1,10 @@
-"""The config's `clusters` and `partitions`: the machines that are reached over SSH."""
+"""The config's `clusters` and `partitions`: machines that are reached over SSH, and clouds."""
 
 import re
 from typing import NamedTuple
 
 from hpckit.spec import values
+from hpckit.spec.clouds import Cloud, is_cloud, read_cloud
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.problems import BadValue, Problems, shown
 from hpckit.spec.settings import mapping, unknown_key
@@ -19,6 +20,14 @@ class Address(NamedTuple):
     port: int | None
 
 
+class Rented(NamedTuple):
+    """What a cloud's machine has in place of the user's own SSH settings and config."""
+
+    key: str
+    known_hosts: str
+    storage: str
+
+
 class Host(NamedTuple):
     name: str
     ssh: str  # an alias, or [USER@]HOST[:PORT]
@@ -26,6 +35,7 @@ class Host(NamedTuple):
     jump: str | None = None
     python: str | None = None
     is_default: bool = False
+    rented: Rented | None = None
 
     @property
     def section(self) -> str:
@@ -53,12 +63,15 @@ def jump_hosts(text: str) -> str:
     return ",".join(hops)
 
 
-def read_hosts(section: str, node: Node, problems: Problems) -> dict[str, Host]:
-    hosts = {}
+def read_hosts(section: str, node: Node, problems: Problems) -> dict[str, Host | Cloud]:
+    hosts: dict[str, Host | Cloud] = {}
     with problems.at(node.where):
         for name, entry in mapping(node, "lab: {ssh: login}").items():
             with problems.at(entry.where):
-                hosts[name] = _read(host_name(name), entry, section == "partitions")
+                if section == "partitions" and is_cloud(name, entry):
+                    hosts[name] = read_cloud(host_name(name), entry, problems)
+                else:
+                    hosts[name] = _read(host_name(name), entry, section == "partitions")
     return hosts
 
 
@@ -67,7 +80,7 @@ def _read(name: str, entry: Node, is_server: bool) -> Host:
         raise BadValue(f"write it like `{name}: {{ssh: login}}`.")
     keys = ("ssh", "jump", "python", *(() if is_server else ("default",)))
     for key in entry.value.keys() - keys:
-        raise BadValue(unknown_key(key, keys, ("provider", "max_price")))
+        raise BadValue(unknown_key(key, (*keys, *["provider"] * is_server)))
     given = {key: values.line(node) for key, node in entry.value.items() if not node.is_null}
     if "ssh" not in given:
         raise BadValue(f"`ssh` is missing. Write it like `{name}: {{ssh: login}}`.")

@@ -135,7 +135,10 @@ class _FileChain:
 
 
 def _combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Experiment:
-    flags = {key: Node(text, "--gpu" if key == "gpus" else f"--{key}") for key, text in overrides.keys.items()}
+    flags = {
+        key: Node(text, "--gpu" if key == "gpus" else f"--{key.replace('_', '-')}")
+        for key, text in overrides.keys.items()
+    }
     merged: Layer = {}
     for layer in (*layers, read_layer(flags, ".", problems)):
         _merge(merged, layer, problems)

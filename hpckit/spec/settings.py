@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hpckit.spec import env_files, outcomes, repos, sbatch_options, sweep, training, units, values
+from hpckit.spec import clouds, env_files, outcomes, repos, sbatch_options, sweep, training, units, values
 from hpckit.spec.experiment import is_path, is_rooted
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
 from hpckit.spec.yamltree import Node
@@ -18,7 +18,6 @@ class Setting(NamedTuple):
 Layer = dict[str, Setting]  # An entry of a mapping has a key like `vars.lr`, so layers merge entry by entry.
 
 MAPPINGS = ("vars", "env", "sbatch")
-_NOT_YET = ("pip",)
 _ALIASES = {"gpu": "gpus"}
 # What other tools call the same thing.
 _FOREIGN = {
@@ -65,6 +64,11 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "metric": outcomes.metric,
     "results": outcomes.results,
     "sweep": sweep.read_sweep,
+    "pip": clouds.packages,
+    "image": clouds.image,
+    "disk": clouds.disk,
+    "max_price": clouds.dollars,
+    "max_cost": clouds.dollars,
 }
 KEYS = (*_READERS, *MAPPINGS, "extends")
 
@@ -98,9 +102,7 @@ def mapping(node: Node, example: str) -> dict[str, Node]:
     return node.value
 
 
-def unknown_key(key: str, known: Iterable[str], not_yet: Iterable[str]) -> str:
-    if key in not_yet:
-        return f"`{key}` is not supported by this version of hpckit. Remove it."
+def unknown_key(key: str, known: Iterable[str]) -> str:
     hint = f"Did you mean `{guess}`?" if (guess := did_you_mean(key, known)) else f"The keys are: {', '.join(known)}."
     return f"unknown key {shown(key)}. {hint}"
 
@@ -111,7 +113,7 @@ def _unknown_setting(key: str) -> str:
         return f"unknown key {shown(key)}. Did you mean `{_FOREIGN[plain]}`?"
     if plain in ("mem_per_cpu", "mem_per_gpu", "ntasks", "ntasks_per_node", "exclude", "exclusive", "mail_type"):
         return f"unknown key {shown(key)}. Put sbatch's own options under `sbatch:`."
-    return unknown_key(key, KEYS, _NOT_YET)
+    return unknown_key(key, KEYS)
 
 
 def _read_mapping(key: str, node: Node, problems: Problems) -> Layer:

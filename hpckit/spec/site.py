@@ -48,7 +48,7 @@ def read_site(site: Site, entries: Mapping[str, Node], is_personal: bool, proble
     for key, node in entries.items():
         with problems.at(node.where):
             if key not in Site._fields:
-                raise BadValue(unknown_key(key, Site._fields, ()))
+                raise BadValue(unknown_key(key, Site._fields))
             if key in ("sbatch", "secrets") and not is_personal:
                 raise BadValue(f"a project cannot set `site.{key}`, as it comes with a clone. Use your own config.")
             changes[key] = Site._field_defaults[key] if node.is_null else _read(key, node)

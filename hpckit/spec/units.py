@@ -68,7 +68,7 @@ def parse_gpus(text: str) -> Gpus:
         kind, number = None, float(word)
     elif match := re.fullmatch(rf"([A-Za-z0-9][\w.+-]*): ?({_NUMBER})", word, re.ASCII):
         kind, number = match[1], float(match[2])
-    elif re.fullmatch(r"(?=.*[0-9])[A-Za-z][\w.+-]*|[0-9]+g\.[0-9]+gb", word, re.ASCII):
+    elif re.fullmatch(r"(?=.*[0-9])[A-Za-z][\w.+-]*|([0-9]+g\.)?[0-9]+[Gg][Bb]\+?", word, re.ASCII):
         kind, number = word, 1
     else:
         raise BadValue(f"{shown(text)} is not a GPU request. Write a number, or a type and a number like a800:2.")
@@ -113,3 +113,7 @@ def describe_number(value: float) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else str(value)
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
+
+
+def describe_dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.095 or not amount else f"${amount:.3f}"

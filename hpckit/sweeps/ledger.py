@@ -10,8 +10,8 @@ import psutil
 
 from hpckit.results.metrics import latest
 from hpckit.runs.journal import Entry
-from hpckit.runs.run import DONE_NAME
-from hpckit.runs.trials import CANCEL_NAME, FINE, Trial, Trials
+from hpckit.runs.run import CANCEL_NAME, DONE_NAME
+from hpckit.runs.trials import FINE, Trial, Trials
 from hpckit.spec.units import describe_number
 from hpckit.sweeps.allocation import Allocation
 from hpckit.sweeps.slot import AGAIN, kill_session

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from hpckit.results.metrics import latest
 from hpckit.runs.events import note
-from hpckit.runs.run import Run
+from hpckit.runs.run import CANCEL_NAME, Run
 from hpckit.runs.status import FINISHED_STATES
-from hpckit.runs.trials import CANCEL_NAME, Trial, Trials
+from hpckit.runs.trials import Trial, Trials
 from hpckit.sweeps import shares
 from hpckit.sweeps.allocation import Allocation
 from hpckit.sweeps.layout import per_gpu

@@ -96,7 +96,7 @@ class Site:
         return self.call("hpckit", *args, **options)
 
     def json(self, command, *args, **options):
-        words = int(command in ("env", "hf", "cluster", "results"))
+        words = int(command in ("env", "hf", "cluster", "results", "cloud"))
         return json.loads(self.hpckit(command, *args[:words], "--json", *args[words:], **options).stdout)
 
     def submit(self, *args, **options):

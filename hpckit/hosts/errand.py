@@ -1,4 +1,4 @@
-"""Having hpckit on a host do the work, with its output and its questions here. `serving` is the other end."""
+"""Having hpckit on a host do the work, with its output and its questions here. `cli.serving` is the other end."""
 
 import json
 import os
@@ -10,18 +10,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import click
-
-from hpckit.api.parcels import Parcel, is_sent_home
-from hpckit.cli.terminal import Terminal, is_interactive, write_bytes
-from hpckit.errors import HpckitError
+from hpckit.caller import is_interactive
+from hpckit.errors import Exited, HpckitError
 from hpckit.files import is_inside, short_hash, write_atomically
 from hpckit.hosts.calling import calling, far_command
 from hpckit.hosts.memory import Memory, machine_id
-from hpckit.hosts.offer import signature
+from hpckit.hosts.offer import Offer, signature
+from hpckit.hosts.parcels import Parcel, is_sent_home
 from hpckit.hosts.ssh import FAILED, Connection, Unreachable
 from hpckit.hosts.syncing import Policy, sync
 from hpckit.hosts.wire import Message
+from hpckit.progress import Progress
 from hpckit.spec.config import Config
 from hpckit.spec.hosts import Host
 from hpckit.spec.project import find_project, locate
@@ -33,14 +32,15 @@ Listener = Callable[[Message], None]
 class Errand:
     """One call. Set what it needs, then `run` it."""
 
-    def __init__(self, config: Config, host: Host, terminal: Terminal, parcel: Parcel | None = None) -> None:
-        self.config, self.host, self.terminal, self.parcel = config, host, terminal, parcel
+    def __init__(self, config: Config, host: Host, progress: Progress, parcel: Parcel | None = None) -> None:
+        self.config, self.host, self.progress, self.parcel = config, host, progress, parcel
         self.connection, self.memory = Connection(host), Memory(config.storage, host.name)
         self.project = parcel.project if parcel else find_project(Path.cwd())
         self.folder = Path.cwd() if Path.cwd().is_relative_to(self.project) else self.project
         self.secrets = parcel.secrets() if parcel else {}
+        self.offer: Offer | None = None  # to send in place of the parcel's
         self.policy = Policy()
-        self.submits = False
+        self.submits = self.was_interrupted = False
         self.listeners: dict[str, Listener] = {}
         self._result: Any = None
         self._note: Path | None = None  # of a submit whose end has not been heard
@@ -58,31 +58,33 @@ class Errand:
         if (with_token or "HF_TOKEN" in names) and (token := hub_token(here)):
             self.secrets["HF_TOKEN"] = token
 
-    def run(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
-        """What the function returns there. It is one of this package's, or a command."""
+    def run(self, function: Callable[..., Any] | str, /, **arguments: Any) -> Any:
+        """What the function returns there. It is a command, or one of this package's, or its dotted name."""
         request = self._request(function, arguments)
         with ExitStack() as stack:
-            self.call = stack.enter_context(calling(self.connection, request, self.config.mirrors.get("pip", "")))
-            self._offer = self.parcel.offer(self.config.storage) if self.parcel else None
-            self.call.await_answer(self.terminal)
+            pip_mirror = request["settings"]["mirrors"].get("pip", "")
+            self.call = stack.enter_context(calling(self.connection, request, pip_mirror))
+            self._offer = self.offer or (self.parcel.offer(self.config.storage) if self.parcel else None)
+            self.call.await_answer(self.progress)
             if self.submits:
                 self._note = stack.enter_context(self.memory.submitting(request["request"], request["what"]))
             self.call.wire.send("begin", self._offer and self._offer.to_json())
             code = self._listen()
         if code:
-            raise click.exceptions.Exit(code)
+            raise Exited(code)
         if self._shell:
             open_shell(self.connection, *self._shell)
         return self._result
 
-    def _request(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-        called = [function.__module__, function.__name__]
+    def _request(self, function: Callable[..., Any] | str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        called = function.rsplit(".", 1) if isinstance(function, str) else [function.__module__, function.__name__]
         return {
             "function": called,
             "arguments": arguments,
             "name": self.host.name,
             "is_server": self.host.is_server,
-            "settings": self.config.for_a_host(),
+            "rented_storage": self.host.rented and self.host.rented.storage,
+            "settings": self.config.for_a_host(self.host),
             "secrets": self.secrets,
             "request": f"{int(time.time())}-{os.urandom(6).hex()}",
             "what": short_hash(json.dumps([called, arguments, str(self.folder)], default=str)),
@@ -96,7 +98,6 @@ class Errand:
         }
 
     def _listen(self) -> int:
-        is_interrupted = False
         while True:
             try:
                 if not (message := self.call.wire.receive()):
@@ -106,9 +107,9 @@ class Errand:
                     return int(message.value)
                 (self.listeners.get(message.kind) or getattr(self, f"_on_{message.kind}"))(message)
             except KeyboardInterrupt:
-                if is_interrupted:
+                if self.was_interrupted:
                     raise
-                is_interrupted = True
+                self.was_interrupted = True
                 self.call.wire.send("interrupt")
 
     def _lost(self) -> HpckitError:
@@ -118,21 +119,19 @@ class Errand:
         return Unreachable(f"The connection to {self.host.name} was lost. {then}")
 
     def _on_out(self, message: Message) -> None:
-        self.terminal.clear()
-        write_bytes(message.data)
+        self.progress.relay(message.data, err=False)
 
     def _on_err(self, message: Message) -> None:
-        self.terminal.clear()
-        write_bytes(message.data, err=True)
+        self.progress.relay(message.data, err=True)
 
     def _on_question(self, message: Message) -> None:
-        self.call.wire.send("answer", self.terminal.confirm(message.value))
+        self.call.wire.send("answer", self.progress.confirm(message.value))
 
     def _on_plan(self, message: Message) -> None:
         assert self._offer
         note, self._note = self._note, None
         try:
-            sync(self.call, self._offer, message.value, self.policy, self.terminal)
+            sync(self.call, self._offer, message.value, self.policy, self.progress)
         except (HpckitError, OSError) as error:  # the host waits for the files, so it has queued nothing
             if note:
                 note.unlink()
@@ -144,13 +143,17 @@ class Errand:
     def _on_file(self, message: Message) -> None:
         if is_sent_home(message.value) and is_inside(self.project, message.value):
             file, sent = self.project / message.value, self._offer.code if self._offer else {}
-            if file.exists() and sent.get(message.value) != signature(file.stat()):
-                self.terminal.warn(
+            if file.exists() and sent.get(message.value) != signature(file.stat()) and not self._is_as_frozen(file):
+                self.progress.warn(
                     f"{message.value} has changed here meanwhile, so the one from {self.host.name} is not saved."
                 )
                 return
             write_atomically(file, message.data)
             sent[message.value] = signature(file.stat())
+
+    def _is_as_frozen(self, file: Path) -> bool:
+        frozen = self.offer and self.offer.project / file.relative_to(self.project)
+        return bool(frozen and frozen.is_file() and frozen.read_bytes() == file.read_bytes())
 
     def _on_queued(self, message: Message) -> None:
         self.memory.note(message.value, str(self.project), self.secrets)
@@ -181,4 +184,4 @@ def open_shell(connection: Connection, argv: list[str], folder: str | None) -> N
     if (code := subprocess.call(command)) == FAILED:
         raise Unreachable(f"The connection to {connection.host.name} was lost. Jobs there go on.")
     if code:
-        raise click.exceptions.Exit(code)
+        raise Exited(code)

@@ -1,0 +1,33 @@
+"""Why a run on a rented machine is as it is, where that is the machine's doing."""
+
+from hpckit.advice.explanation import Explanation, Subject
+
+
+def explain_rented(subject: Subject) -> Explanation | None:
+    label, wait, again = subject.label, subject.command("wait"), subject.again()
+    give_up = f"{wait}, or give its results up: {subject.command('cloud reap')}"
+    if subject.job.state == "CONFIGURING":
+        return Explanation("starting", f"The machine of {label} is being set up.", subject.command("logs -f"))
+    if subject.job.reason == "Outbid":
+        if subject.job.state == "SUSPENDED":
+            return Explanation("outbid", f"{label} is outbid. Its machine starts again when the bid wins.", give_up)
+        return Explanation(
+            "outbid", f"{label} was outbid.", f"set `requeue`, or a higher `bid`, then: {subject.resubmit()}"
+        )
+    known = {
+        "ResultsOnDisk": ("results_on_disk", "is over, and its stopped machine keeps the results.", give_up),
+        "MachineDown": ("node_failure", "is on a machine that its provider shows as down.", give_up),
+        "MachineGone": ("machine_gone", "lost its machine before its results were fetched.", again),
+        "MachineRestarted": ("node_failure", "was ended by a restart of its machine.", again),
+        "RentalLimit": (
+            "rental_limit",
+            "used up the time or the `max_cost` of its rental.",
+            f"{again} --max-cost DOLLARS",
+        ),
+        "GivenUp": ("cancelled", "was given up, with what was on its machine.", again),
+        "NoCapacity": ("never_starts", "found no machine on dstack.", "hpckit cloud offers -p dstack"),
+    }
+    if subject.job.reason not in known:
+        return None
+    cause, words, advice = known[subject.job.reason]
+    return Explanation(cause, f"{label} {words}", advice)

@@ -1,0 +1,193 @@
+"""Checking a run for a cloud, and getting its price agreed, before anything is rented."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from hpckit.advice.shell_text import check_text
+from hpckit.api import checking
+from hpckit.api.cloud_checks import (
+    for_the_machine,
+    point_out_what_is_left,
+    refuse_the_key,
+    refuse_what_cannot_run,
+    show_price,
+)
+from hpckit.api.drafts import Draft
+from hpckit.api.planning import Plan, Planner
+from hpckit.clouds import quote as quoting
+from hpckit.clouds import tasks
+from hpckit.clouds.choose import account_keys, cloud_named, open_provider
+from hpckit.clouds.dstack import Dstack
+from hpckit.clouds.quote import Quote
+from hpckit.errors import InputError
+from hpckit.hosts.offer import Offer
+from hpckit.hosts.parcels import Parcel
+from hpckit.hosts.syncing import agree_to_send
+from hpckit.runs.record import Session
+from hpckit.runs.run import Run
+from hpckit.schedulers.base import Launch
+from hpckit.schedulers.choose import open_scheduler
+from hpckit.spec.clouds import Cloud
+from hpckit.spec.experiment import LOCAL, Experiment, is_rooted
+from hpckit.spec.problems import Problems
+from hpckit.spec.secrets import find_secrets
+from hpckit.spec.site import Site
+from hpckit.spec.units import describe_dollars
+from hpckit.staging.inputs import input_paths
+from hpckit.staging.listing import Listing
+from hpckit.sweeps import layout
+
+_FLEET = "printf 'type: fleet\\nname: {}\\nnodes: 0..2\\nidle_duration: 0s\\n' >fleet.dstack.yml && dstack apply -f fleet.dstack.yml"  # noqa: E501
+
+
+class Renting(NamedTuple):
+    quote: Quote
+    experiment: Experiment  # as the machine is to run it
+    files: Offer
+    checks: bool
+
+
+class CloudPlanner(Planner):
+    """The job's scheduler is the machine's own. The env is built, and `prepare` is run, only there."""
+
+    def plan(self, drafts: Sequence[Draft]) -> list[Plan]:
+        plans = [self._check(draft, is_frozen=False) for draft in drafts]
+        self.problems.raise_if_any()
+        listings = [self._listing(plan.draft) for plan in plans]
+        quotes = self._quotes(plans)
+        secrets = {name: value for plan in plans for name, value in plan.launch.secrets.items()}
+        secrets |= {name: value for draft in drafts for name, value in account_keys(draft.source).items()}
+        frozen = [
+            plan._replace(code=self._freeze(plan, listing, secrets))
+            for plan, listing in zip(plans, listings, strict=True)
+        ]
+        return self._agreed(frozen, quotes)
+
+    def plan_again(self, draft: Draft, run: Run, trials: Sequence[int] | None) -> Plan:
+        plan = self._check(draft, is_frozen=True)
+        self.problems.raise_if_any()
+        quotes = self._quotes([plan])
+        return self._agreed([plan._replace(code=self._code_of(run), rerun_of=run.id)], quotes)[0]
+
+    def plan_session(self, draft: Draft, session: Session) -> Plan:
+        plan = self._check(draft, is_frozen=True)
+        if self._cloud(draft).provider == "dstack":
+            self.problems.add("", "hpckit cannot log in to dstack's machines. Use its dev environments, or -p vast.")
+        self.problems.raise_if_any()
+        return self._agreed([plan._replace(session=session)], self._quotes([plan]))[0]
+
+    def _cloud(self, draft: Draft) -> Cloud:
+        if not (cloud := cloud_named(self.config, draft.experiment.partition)):
+            raise InputError("Only some of these files are for a cloud. Submit them apart, or choose one with -p.")
+        return cloud
+
+    def _check(self, draft: Draft, is_frozen: bool, trials: Sequence[int] | None = None) -> Plan:
+        cloud, experiment, problems, secrets = self._cloud(draft), draft.experiment, self.problems, {}
+        if draft.existing:
+            raise InputError(f"An sbatch script is for Slurm. For {cloud.name}, write an experiment file: hpckit init")
+        if self.options.hold or self.options.after:
+            problems.add(
+                "--hold" if self.options.hold else "--after", "a machine is paid for while its job waits. Leave it out."
+            )
+        refuse_what_cannot_run(experiment, cloud, problems)
+        point_out_what_is_left(experiment, cloud, self.progress)
+        check_text(experiment, problems, self.progress.warn)
+        with problems.at():
+            secrets = find_secrets(experiment, draft.source, problems)
+            experiment, secrets = checking.ready_to_push(experiment, draft.source, secrets, problems)
+        if experiment.time is None and not (experiment.requeue or experiment.sweep):  # else only the rental has one
+            experiment = replace(experiment, time=quoting.default_time(experiment))
+        draft = draft._replace(experiment=experiment, site=Site())
+        secrets = Parcel([(experiment, draft.source)]).secrets() | secrets
+        scheduler = open_scheduler(LOCAL, self.store, self.progress.warn)
+        plan = Plan(self.store, draft, scheduler, Launch(secrets), profiler=self.options.profiler)
+        if self.options.check:
+            there = plan._replace(draft=draft._replace(experiment=for_the_machine(experiment)))
+            checking.check_files(there.draft, is_frozen, problems)
+            if provisioner := self._provisioner(there):
+                with problems.at(experiment.where("venv") or experiment.where("conda")):
+                    provisioner.look()
+        if experiment.sweep:
+            from hpckit.api.sweeping import check_sweep
+
+            check_sweep(experiment, problems, self.progress)
+            plan = plan._replace(
+                layout=layout.on_this_machine(experiment, None, quoting.wish_for(experiment, cloud).gpus)
+            )
+        return plan
+
+    def _inputs(self, draft: Draft) -> set[str]:
+        """A full path is the volume's, and `prepare` may make what is missing."""
+        typed = draft.experiment.inputs and tuple(path for path in draft.experiment.inputs if not is_rooted(path))
+        problems = Problems() if draft.experiment.prepare else self.problems
+        return input_paths(replace(draft.experiment, inputs=typed), draft.source, problems)
+
+    def _listing(self, draft: Draft) -> Listing:
+        listing = Listing(draft.source, self._inputs(draft), self.store.root)
+        if self.options.check and not draft.experiment.prepare:
+            checking.check_frozen(draft, listing, self.problems)
+        return listing
+
+    def _quotes(self, plans: Sequence[Plan]) -> list[Quote]:
+        self._finish_checks(plans)
+        quotes = []
+        for plan in plans:
+            cloud = self._cloud(plan.draft)
+            provider = open_provider(cloud, plan.draft.source)
+            refuse_the_key(plan, list(account_keys(plan.draft.source).values()))
+            self.progress.status(f"asking {provider.title} for offers")
+            if isinstance(provider, Dstack) and not provider.has_fleet():
+                lack = f"no fleet {cloud.fleet}" if cloud.fleet else "no fleet"
+                raise InputError(
+                    f"dstack has {lack}, so the run would fail. Make one:\n  {_FLEET.format(cloud.fleet or 'pool')}"
+                )
+            quotes.append(quoting.get_quote(plan.draft.experiment, cloud, provider))
+        return quotes
+
+    def _agreed(self, plans: Sequence[Plan], quotes: Sequence[Quote]) -> list[Plan]:
+        ready = []
+        for plan, quote in zip(plans, quotes, strict=True):
+            experiment = plan.draft.experiment
+            renting = Renting(quote, for_the_machine(experiment), self._files(plan, quote), self.options.check)
+            ready.append(plan._replace(renting=renting))
+            show_price(quote, experiment, self.progress)
+        if self.options.dry_run:
+            return ready
+        price, worst = sum(quote.offers[-1].price for quote in quotes), sum(quote.worst for quote in quotes)
+        terms = f"up to {describe_dollars(price)} an hour, and {describe_dollars(worst)} at worst"
+        if price > quoting.ASKS_ABOVE_PRICE or worst > quoting.ASKS_ABOVE_COST:
+            limits = f"${quoting.ASKS_ABOVE_PRICE} an hour or ${quoting.ASKS_ABOVE_COST} in all"
+            self._insist(f"Rent for {terms}?", f"This costs {terms}. Above {limits}, agree with -y, or set --max-cost.")
+        if any(
+            q.cloud.provider == "dstack" and not p.draft.experiment.results for p, q in zip(plans, quotes, strict=True)
+        ):
+            loss = "dstack keeps no files, so without `results.push` only the log comes back."
+            self._insist(f"{loss} Go on?", f"{loss} Set it, or agree with -y.")
+        return ready
+
+    def _insist(self, question: str, refusal: str) -> None:
+        if not self.progress.confirm(question):
+            raise InputError(refusal)
+
+    def _files(self, plan: Plan, quote: Quote) -> Offer:
+        """A run gets its frozen code, and a session the live project."""
+        draft = plan.draft
+        if plan.code and (folder := self.store.code(plan.code["snapshot"])).is_dir():
+            files = Offer(folder)
+            files.add_frozen(plan.code, () if self.options.skip_data else self._inputs(draft))
+            files.note_names(draft.experiment, draft.source)
+        elif plan.session and draft.source.project == Path.home().resolve():
+            files = Offer(draft.source.project)
+        else:
+            files = Parcel([(draft.experiment, draft.source)], (), self.options.skip_data).offer(self.store.root)
+        self.problems.raise_if_any()
+        files.withhold(account_keys(draft.source).values())
+        if quote.cloud.provider == "dstack":
+            with tempfile.TemporaryDirectory() as scratch:
+                tasks.pack_project(files, Path(scratch, "project.tgz"))
+        elif not self.options.dry_run:
+            agree_to_send([state[0] for state in (files.code | files.data).values()], quote.cloud.name, self.progress)
+        return files

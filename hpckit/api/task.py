@@ -1,0 +1,67 @@
+"""The command of a dstack task. It runs the job as on any rented machine, and prints its log."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+from hpckit.api import aboard, tracking
+from hpckit.api.warden import Warden
+from hpckit.clouds.tasks import LAST_LINE
+from hpckit.errors import HpckitError
+from hpckit.progress import Lines
+from hpckit.runs.logs import LogReader
+from hpckit.script import quoting
+from hpckit.spec.experiment import Experiment
+
+_PORT = 29500
+
+
+def _on_this_node(experiment: Experiment) -> Experiment:
+    """dstack runs the task on every node, and says where the first one is."""
+    if (experiment.nodes or 1) == 1:
+        return experiment
+    own = experiment.run if isinstance(experiment.run, str) else quoting.command_line(experiment.run, experiment.vars)
+    torchrun = f"python -m torch.distributed.run --nnodes={experiment.nodes} --node-rank=$DSTACK_NODE_RANK"
+    torchrun += f" --nproc-per-node={experiment.ranks_per_node} --master-addr=$DSTACK_MASTER_NODE_IP"
+    command = f"{torchrun} --master-port={_PORT} --no-python bash -eo pipefail -c {shlex.quote(own)}"
+    results = experiment.results if os.environ["DSTACK_NODE_RANK"] == "0" else None
+    return replace(experiment, run=command, nodes=None, launcher=None, procs=None, results=results)
+
+
+def _run(job: dict[str, Any]) -> int:
+    store, progress = tracking.open_store(), Lines()
+    experiment = _on_this_node(Experiment.from_json(job["record"]["experiment"]))
+    job["record"]["experiment"] = experiment.to_json()
+    if fault := aboard.gpu_fault(experiment.gpu_count, progress):
+        raise HpckitError(f"The machine is of no use: {fault}.")
+    (project := store.root / "project").mkdir()
+    subprocess.run(["tar", "--no-same-owner", "-xzf", store.root / "project.tgz"], cwd=project, check=True)
+    warden = Warden(store, aboard.start_job(job, project / job["subfolder"], progress))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: (store.root / "cancelled").touch())
+    log, status = LogReader(warden.run.log), None
+    while not status:
+        time.sleep(0.5)
+        if status := warden.look():
+            warden.finish(status)
+        sys.stdout.buffer.writelines(log.new_bytes())
+        sys.stdout.flush()
+    sys.stdout.write(f"\n{LAST_LINE}{json.dumps(status._asdict())}\n")
+    return int(status.state != "COMPLETED")
+
+
+def main() -> None:
+    try:
+        sys.exit(_run(json.loads((tracking.open_store().root / "job.json").read_bytes())))
+    except HpckitError as error:
+        sys.exit(f"hpckit: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Sees a rented machine's job through with nobody watching: end it in time, resume it, and make its results ready."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit import locks
+from hpckit.api import aboard, pushing, submitting, tracking
+from hpckit.api.planning import Options
+from hpckit.api.repeating import plan_rerun
+from hpckit.errors import HpckitError
+from hpckit.files import write_atomically
+from hpckit.progress import Lines
+from hpckit.results import cargo
+from hpckit.runs.events import note
+from hpckit.runs.run import STOP_NAME, Run, this_host
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+from hpckit.schedulers.local.scheduler import LocalScheduler
+from hpckit.spec.load import Overrides
+
+_RESTARTS_OF_A_SWEEP = 10
+_PUSH_PAUSES = (2, 10, 0)  # seconds after each try
+_BALLAST = 1024**2  # bytes that are freed at the end, in case the job has filled the disk
+
+
+class Warden:
+    def __init__(self, store: Store, run: Run) -> None:
+        self.store, self.run, self.root, self.progress = store, run, store.root, Lines()
+        self.job, self.scheduler = json.loads((store.root / "job.json").read_bytes()), LocalScheduler(store, print)
+        self.is_warned = self.is_ending = False
+        self._begun = time.monotonic()
+        with suppress(OSError):
+            (self.root / "ballast").write_bytes(bytes(_BALLAST))
+        if run.record["host"] != this_host():  # a container that starts again may have a new name
+            run.record["host"] = this_host()
+            run.save()
+
+    @property
+    def seconds_left(self) -> float:
+        return float(self.job["limit"] - (aboard.seconds_used(self.root) or time.monotonic() - self._begun))
+
+    def look(self) -> Status | None:
+        """The last status, once the job is over for good."""
+        run, cancelled = self.run, self.root / "cancelled"
+        job = self.scheduler.statuses([run])[run.id]
+        if not job.finished:
+            warning = run.experiment.warning
+            with suppress(OSError):
+                if (cancelled.exists() or self.seconds_left <= 0) and not self.is_ending:
+                    self.scheduler.cancel([run])
+                    self.is_ending = True
+                elif warning and self.seconds_left <= warning.before and not self.is_warned:
+                    (run.dir / STOP_NAME).touch()
+                    self.is_warned = True
+            return None
+        (self.root / "ballast").unlink(missing_ok=True)
+        if cancelled.exists() and job.state != "COMPLETED":
+            note(run.events_file, "cancel", cancelled.read_text() or "0")
+        run.reload()
+        status = tracking.statuses(self.store, [run], self.progress)[run.id]
+        if job.reason == "SupervisorLost":  # the machine was stopped under it
+            state, reason = ("PREEMPTED", "Outbid") if self.job["is_bid"] else ("NODE_FAIL", "MachineRestarted")
+            ended = int(max(path.stat().st_mtime for path in (run.log, run.events_file) if path.exists()))
+            status = self._settle(status._replace(state=state, reason=reason, ended=ended))
+            if cancelled.exists():
+                return self._settle(status._replace(state="CANCELLED", reason=None))
+            if self._resume():
+                return None
+        if status.state == "CANCELLED" and not cancelled.exists() and self.seconds_left <= 0:
+            return self._settle(status._replace(state="TIMEOUT", reason="RentalLimit"))
+        return status
+
+    def _settle(self, status: Status) -> Status:
+        self.run.settle(status := tracking.with_cause(self.run, status))
+        return status
+
+    def _resume(self) -> bool:
+        run, runs = self.run, list[Run]()
+        if run.resumes >= (run.experiment.requeue or _RESTARTS_OF_A_SWEEP * run.is_sweep) or self.seconds_left <= 0:
+            return False
+        try:
+            aboard.install_packages(run.experiment, run.source.folder, self.progress)  # they may have been wiped
+            options = Options(check=False, profiler=run.record["profiler"])
+            plan = plan_rerun(run.id, Overrides(), options, True, False, self.progress)
+            identity = run.record["uuid"], run.record["created"]
+            submitting.submit([plan._replace(identity=identity)], runs.append, self.progress)
+        except (HpckitError, OSError) as error:
+            self._say(f"not resumed: {error}")
+            return False
+        self.run = runs[0]
+        return True
+
+    def finish(self, status: Status) -> None:
+        run, since = self.run, self.job["launched"]
+        cargo.gather(run.source.project, since, run.dir / "project")
+        if not self.job["shares_workspace"]:
+            cargo.gather(self.root.parent, since, run.dir / "workspace", besides=self.root)
+        if self._push(status):
+            (self.root / "safe").touch()
+        (self.root / "secrets.json").unlink(missing_ok=True)
+        write_atomically(self.root / "done", json.dumps(status._asdict()))
+
+    def _push(self, status: Status) -> bool:
+        """True if the Hub has every file that would go home."""
+        if not (target := self.run.experiment.results):
+            return False
+        for pause in _PUSH_PAUSES:
+            try:
+                (self.root / "fetching").touch()
+                pushed = pushing.push_run(self.store, self.run, status, target, _KeepingAlive(self.root))
+                return not pushed.left_out and cargo.is_all_in_the_results(self.store, self.run)
+            except Exception as error:  # the Hub's client has many kinds
+                cause = error
+            time.sleep(pause)
+        self._say(f"not pushed: {cause}")
+        return False
+
+    def _say(self, text: str) -> None:
+        with suppress(OSError), open(self.run.log, "a") as log:
+            log.write(f"hpckit: {text}\n")
+
+
+class _KeepingAlive(Lines):
+    """While a push gets on, the guard lets it."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self.root = root
+
+    def status(self, text: str) -> None:
+        (self.root / "fetching").touch()
+
+
+def main() -> None:
+    store = tracking.open_store()
+    with locks.exclusive(store.root / "warden.lock", lambda: None):
+        if (store.root / "done").exists() or not (run := aboard.the_run(store)):
+            return
+        with suppress(FileNotFoundError):
+            os.environ.update(json.loads((store.root / "secrets.json").read_bytes()))
+        warden = Warden(store, run)
+        while not (status := warden.look()):
+            time.sleep(0.5)
+        warden.finish(status)
+
+
+if __name__ == "__main__":
+    main()

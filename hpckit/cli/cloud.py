@@ -1,0 +1,117 @@
+from typing import Any
+
+import click
+
+from hpckit.cli.options import json_option, resource_options, run_argument, typed_keys, yes_option
+
+
+@click.group()
+def cloud() -> None:
+    """See what rented GPUs cost, and end stray machines.
+
+    `vast`, `runpod` and `dstack` are partitions as soon as VAST_API_KEY, RUNPOD_API_KEY or dstack's config is there.
+
+    \b
+    Examples:
+      hpckit cloud offers --gpu h100:8
+      hpckit submit exp.yaml -p vast --max-cost 5
+      hpckit cloud cost
+    """
+
+
+@cloud.command()
+@resource_options
+@click.option("--top", metavar="N", type=click.IntRange(min=1), default=20, show_default=True, help="So many.")
+@json_option
+def offers(top: int, as_json: bool, **flags: Any) -> None:
+    """List what can be rented, the cheapest first.
+
+    --gpu takes a model (h100:8, rtx4090), a least memory (40gb), or both (a100-80gb).
+    """
+    from hpckit.api import market
+    from hpckit.cli import output, tables
+    from hpckit.errors import HpckitError, InputError
+
+    request, terminal = typed_keys(flags), output.Terminal()
+    if not (clouds := market.chosen_clouds(request.pop("partition", None))):
+        raise InputError("There is no key for any cloud. Export VAST_API_KEY or RUNPOD_API_KEY, or set dstack up.")
+    rows = market.offers(clouds, request, terminal)[:top]
+    terminal.clear()
+    if as_json:
+        output.print_json(rows)
+    elif rows:
+        output.print_table(tables.offers(rows))
+    if not rows:
+        raise HpckitError("No offer meets that, with the partition's filters. Try another GPU, or a higher price.")
+
+
+@cloud.command()
+@click.option("--since", metavar="TIME", default="30d", show_default=True, help="How far back; 0 for all.")
+@json_option
+def cost(since: str, as_json: bool) -> None:
+    """Show what each machine has cost, and what is still being billed.
+
+    The figures follow from the offers' prices. The provider's bill adds traffic.
+    """
+    from hpckit.api import spending, tracking
+    from hpckit.cli import output, tables
+    from hpckit.spec.problems import Problems
+    from hpckit.spec.units import describe_dollars, parse_duration
+
+    problems, terminal = Problems(), output.Terminal()
+    with problems.at("--since"):
+        seconds = parse_duration(since)
+    problems.raise_if_any()
+    rows = spending.spending(tracking.open_store(), seconds, terminal)
+    terminal.clear()
+    if as_json:
+        return output.print_json(rows)
+    if not rows:
+        return click.echo("Nothing was rented in that time.", err=True)
+    output.print_table(tables.spending(rows))
+    hourly = sum(row["price_per_hour"] for row in rows if row["state"] == "running")
+    daily = sum(row["disk_price_per_day"] for row in rows if row["state"] == "stopped")
+    going = [f"{describe_dollars(hourly)} an hour"] * bool(hourly)
+    going += [f"{describe_dollars(daily)} a day for kept disks"] * bool(daily)
+    billed = f"Still billed: {' and '.join(going)}." if going else "Nothing is being billed."
+    return click.echo(f"About {describe_dollars(sum(row['cost'] for row in rows))} in all. {billed}")
+
+
+@cloud.command()
+@run_argument(many=True)
+@click.option("--dry-run", is_flag=True, help="Only list them.")
+@yes_option
+@json_option
+def reap(typed: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool) -> None:
+    """Destroy the machines that hpckit has rented from here, and that serve no run.
+
+    With RUN, it destroys that run's machine, and gives up what is on its disk. To keep that, use `hpckit cancel`.
+    """
+    from hpckit.api import spending, tracking
+    from hpckit.cli import output
+    from hpckit.errors import HpckitError, InputError
+    from hpckit.spec.units import plural
+
+    store, terminal, is_whole = tracking.open_store(), output.Terminal(yes), True
+    if typed:
+        strays = spending.to_give_up(store, typed, terminal)
+    else:
+        strays, is_whole = spending.find_strays(store, dry_run, terminal)
+    for stray in strays:
+        click.echo(f"{stray.name}  {stray.reason}", err=as_json)
+    if strays and not dry_run and not terminal.confirm(f"Destroy {plural(len(strays), 'machine')}?"):
+        raise InputError("Nothing was destroyed. Agree with -y.")
+    rows = [{"machine": stray.name, "reason": stray.reason, "destroyed": False} for stray in strays]
+    for stray, row in zip(() if dry_run else strays, rows, strict=False):
+        try:
+            spending.destroy(store, stray)
+            terminal.step("end", f"{stray.name} is destroyed")
+            row["destroyed"] = True
+        except HpckitError as error:
+            terminal.warn(f"{stray.name} is not destroyed: {error}")
+            is_whole = False
+    if as_json:
+        output.print_json(rows)
+    elif is_whole and not strays:
+        click.echo("There are no stray machines.", err=True)
+    click.get_current_context().exit(0 if is_whole else 1)

@@ -1,0 +1,52 @@
+"""The steps of `hpckit debug` that a session on a rented machine adds, at home."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from hpckit.api import debugging, tracking
+from hpckit.api.planning import Options
+from hpckit.cli.options import overrides
+from hpckit.cli.terminal import Terminal
+from hpckit.clouds.choose import account_keys
+from hpckit.runs.run import Run
+from hpckit.spec.hosts import Host
+
+if TYPE_CHECKING:
+    from hpckit.hosts.offer import Offer
+    from hpckit.hosts.parcels import Parcel
+
+
+def find(name: str, terminal: Terminal) -> Run | None:
+    store = tracking.open_store()
+    if not any(store.root.glob("cloud/open/*.json")):
+        return None
+    runs = store.load(store.recent_ids(), terminal.warn)
+    runs = [run for run in runs if run.is_rented and run.is_session and run.record["name"] == name]
+    known = tracking.statuses(store, runs, terminal)
+    return next((run for run in reversed(runs) if not known[run.id].finished), None)
+
+
+def start(flags: Mapping[str, Any], idle: int, terminal: Terminal) -> Run:
+    runs, options = list[Run](), Options(check=not flags["no_check"], skip_data=flags["skip_data"])
+    with debugging.only_one_starts(tracking.open_store(), flags["name"], terminal):
+        if found := find(flags["name"], terminal):
+            return found
+        debugging.start(flags["file"], overrides(flags), idle, options, runs, terminal)
+    return runs[0]
+
+
+def host(run: Run, terminal: Terminal) -> Host:
+    from hpckit.clouds.tracker import errand_into
+
+    return errand_into(run, terminal).host
+
+
+def files_for(run: Run, parcel: "Parcel") -> "Offer":
+    files = parcel.offer(run.storage)
+    files.withhold(account_keys(run.source).values())
+    return files
+
+
+def see_out(run: Run, terminal: Terminal) -> None:
+    """Fetch what was written in it, and destroy its machine."""
+    tracking.wait_a_while(tracking.open_store(), [run], terminal)

@@ -1,0 +1,1 @@
+"""Rented machines: the providers, the ledger of what is rented, and seeing each machine to its end."""

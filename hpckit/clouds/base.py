@@ -1,0 +1,104 @@
+"""What every provider does, and the ways in which it fails."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from hpckit.errors import HpckitError
+
+
+class CloudError(HpckitError):
+    """The provider has refused, so nothing has happened."""
+
+
+class BadKey(CloudError):
+    pass
+
+
+class NoCredit(CloudError):
+    pass
+
+
+class NoCapacity(CloudError):
+    """For this offer. Another may do."""
+
+    def __init__(self, message: str, left_over: str | None = None) -> None:
+        super().__init__(message)
+        self.left_over = left_over  # a machine that was made all the same
+
+
+class RateLimited(CloudError):
+    pass
+
+
+class Unclear(HpckitError):
+    """The provider may or may not have done it."""
+
+
+class Wish(NamedTuple):
+    gpus: int
+    gpu: str | None  # as typed: a model, a least memory, or both
+    cpus: int | None
+    mem: int | None  # megabytes
+    disk: int  # gigabytes
+    seconds: int
+    max_price: float | None
+
+
+class Offer(NamedTuple):
+    id: str
+    gpu: str  # the provider's name for it
+    gpus: int
+    gpu_memory: int  # gigabytes, of each
+    price: float  # dollars an hour, with the disk
+    disk_price: float  # dollars a day, while the machine is stopped
+    cuda: float | None = None  # the newest that its driver takes
+    capability: int | None = None  # such as 890
+    bid: float | None = None
+    details: str = ""
+
+
+class Order(NamedTuple):
+    label: str
+    offer: Offer
+    image: str | None  # None leaves it to a template
+    cuda: float | None
+    disk: int
+    start: str  # what the machine is to run
+    public_key: str
+
+
+class Machine(NamedTuple):
+    id: str
+    label: str
+    # One that is `outbid` starts again by itself. Only dstack's are ever `ended`.
+    state: Literal["starting", "running", "stopped", "outbid", "failed", "ended"]
+    ssh: str | None = None  # USER@HOST:PORT
+    message: str = ""
+    price: float | None = None
+
+
+class Provider(Protocol):
+    title: str
+    url: str
+    account: str  # tells one key from another, and gives neither away
+
+    def offers(self, wish: Wish) -> list[Offer]:
+        """In any order. The caller checks the GPU and the price again."""
+
+    def create(self, order: Order) -> str:
+        """The machine's id. It is never tried twice after an unclear reply."""
+
+    def admit(self, machine: str, public_key: str) -> None: ...
+
+    def machines(self) -> list[Machine]:
+        """All of the account's."""
+
+    def machine(self, machine: str) -> Machine | None:
+        """None only if the provider says that there is none."""
+
+    def start(self, machine: str) -> None: ...
+
+    def stop(self, machine: str) -> None:
+        """Its disk stays, and is billed."""
+
+    def destroy(self, machine: str) -> None:
+        """One that is gone already is no error."""

@@ -1,0 +1,121 @@
+"""A run as a dstack task. hpckit cannot log in there, so all it needs goes along, and it reports in its log."""
+
+import json
+import tarfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hpckit.clouds import gpus, homecoming, machines
+from hpckit.clouds.base import Machine
+from hpckit.clouds.dstack import Dstack
+from hpckit.clouds.ledger import Lease, Ledger
+from hpckit.clouds.quote import Quote
+from hpckit.errors import InputError
+from hpckit.files import data_folder, write_atomically
+from hpckit.hosts import build
+from hpckit.hosts.install import script_command, setup_input
+from hpckit.hosts.offer import Offer
+from hpckit.progress import Progress
+from hpckit.runs.run import CANCEL_NAME, Run
+from hpckit.runs.status import Status
+from hpckit.spec.units import describe_bytes
+
+LAST_LINE = "hpckit-ended "  # and the job's status, as JSON
+LARGEST_PROJECT = 2 * 1000**2  # bytes, packed: dstack's limit
+_TIME_TO_PUSH = 600  # seconds that dstack gives a task to end
+_ENDINGS = {
+    "failed_to_start_due_to_no_capacity": ("FAILED", "NoCapacity"),
+    "interrupted_by_no_capacity": ("PREEMPTED", "Outbid"),
+    "max_duration_exceeded": ("TIMEOUT", "RentalLimit"),
+    "instance_unreachable": ("NODE_FAIL", "MachineGone"),
+    **dict.fromkeys(("terminated_by_user", "aborted_by_user"), ("CANCELLED", None)),
+}
+
+
+def pack_project(files: Offer, archive: Path) -> None:
+    sizes = {path: state[0] for path, state in (files.code | files.data).items()}
+    if sum(sizes.values()) < 20 * LARGEST_PROJECT:  # more is not worth packing
+        with tarfile.open(archive, "w:gz") as tar:
+            for path in (*sorted(files.folders), *sizes):
+                tar.add((files.project / path).resolve(), path, recursive=False)
+            for path in files.links.keys() - files.folders:
+                tar.add(files.project / path, path)
+        if archive.stat().st_size < LARGEST_PROJECT:
+            return
+    largest = max(sizes, key=lambda path: sizes[path])
+    raise InputError(
+        f"dstack takes a project of at most 2 MB, packed, and this has {describe_bytes(sum(sizes.values()))}, "
+        f"most of all in {largest}. Download data in `prepare`, and pass --skip-data."
+    )
+
+
+def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any], secrets: Mapping[str, str]) -> str:
+    """Beside the packed project. Secrets are only named: dstack takes their values from its environment."""
+    cloud, offer, root = lease.cloud, lease.offer, lease.root
+    nodes = job["record"]["experiment"].get("nodes", 1)
+    (folder / "hpckit.bin").write_bytes(setup_input("", ""))
+    (folder / "job.json").write_text(json.dumps(job))
+    python = build.program("python").replace("/bin/", "/$HOSTTYPE/bin/")
+    unpack = script_command(data_folder("sbatch_templates") / "unpack.sh")
+    task = {
+        "type": "task",
+        "name": lease.label,
+        "image": gpus.image_for(offer, quote.image).name,
+        "user": "root",
+        "shell": "bash",
+        "nodes": nodes,
+        "working_dir": root,
+        "files": [f"./{name}:{root}/{name}" for name in ("hpckit.bin", "job.json", "project.tgz")],
+        "env": list(secrets),
+        "commands": [
+            f"({unpack}) <hpckit.bin >setup.log || cat setup.log",
+            f"HPCKIT_STORAGE={root} exec {python} -I -X utf8 -m hpckit.api.task",
+        ],
+        "resources": Dstack.resources(quote.wish._replace(gpu=quote.wish.gpu or offer.gpu * bool(offer.gpus))),
+        "max_duration": f"{lease.limit}s",
+        "stop_duration": f"{_TIME_TO_PUSH}s",
+        "idle_duration": "0s",
+        "spot_policy": cloud.spot_policy,
+        **({"max_price": offer.price / nodes + 1e-4} if offer.price else {}),
+        **({"fleets": [cloud.fleet]} if cloud.fleet else {}),
+    }
+    (file := folder / "task.dstack.yml").write_text(yaml.safe_dump(task, sort_keys=False))
+    return str(file)
+
+
+def follow(run: Run, lease: Lease, dstack: Dstack, machine: Machine | None, progress: Progress) -> Status:
+    ledger, status = Ledger(run.storage), Status(**lease.status) if lease.status else Status("CONFIGURING")
+    reported = _copy_log(run, lease, dstack) if machine and machine.state != "starting" else None
+    if machine and machine.state != "ended":
+        if (cancel := run.dir / CANCEL_NAME).exists() and not cancel.read_text():
+            dstack.stop(machine.id)
+            cancel.write_text("dstack was told\n")
+        if machine.state == "running":
+            status = Status("RUNNING", started=status.started or int(time.time()), nodes=lease.name)
+        lease.status = status._asdict()
+        ledger.save(lease)
+        return status
+    lease.stopped = lease.stopped or min(lease.latest_end(), (reported and reported.ended) or time.time())
+    ledger.save(lease)
+    state, reason = _ENDINGS.get(machine.message, ("FAILED", None)) if machine else ("NODE_FAIL", "MachineGone")
+    restored = homecoming.restore(run, lease, progress)
+    status = reported or restored or status._replace(state=state, reason=reason, ended=int(lease.stopped))
+    if not restored and status.started:
+        progress.warn(f"Of {run.label}, only the log is left: nothing was pushed, and dstack keeps no disk.")
+    lease.status = (status := status._replace(nodes=lease.name))._asdict()
+    machines.close(ledger, lease, lease.stopped)
+    return status
+
+
+def _copy_log(run: Run, lease: Lease, dstack: Dstack) -> Status | None:
+    whole = dstack.call("logs", lease.label).replace("\r\n", "\n")
+    log, is_over, last = whole.rpartition(f"\n{LAST_LINE}")
+    write_atomically(run.log, log if is_over else whole)
+    with suppress(ValueError, TypeError):
+        return Status(**json.loads(last.partition("\n")[0])) if is_over else None
+    return None

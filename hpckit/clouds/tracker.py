@@ -1,0 +1,140 @@
+"""The states of runs on rented machines. Whoever asks for one also takes the step that is due."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hpckit.clouds import machines, tasks
+from hpckit.clouds.base import BadKey, Machine, Provider
+from hpckit.clouds.choose import open_provider
+from hpckit.clouds.dstack import Dstack
+from hpckit.clouds.ledger import Lease, Ledger
+from hpckit.clouds.tending import NotFetched, Tender
+from hpckit.errors import HpckitError, InputError, explain_os_error
+from hpckit.hosts.errand import Errand
+from hpckit.progress import Progress
+from hpckit.runs.run import CANCEL_NAME, Run
+from hpckit.runs.status import NOT_SUBMITTED, Status
+from hpckit.runs.store import Store
+from hpckit.spec.experiment import CLOUD
+from hpckit.spec.units import describe_dollars
+
+
+class CloudTracker:
+    """It `wakes` stopped machines, and `pulls` all that a running job has written, only if asked to."""
+
+    name = CLOUD
+
+    def __init__(self, store: Store, progress: Progress, wakes: bool = False, pulls: bool = False) -> None:
+        self.store, self.progress, self.wakes, self.pulls = store, progress, wakes, pulls
+        self.ledger = Ledger(store.root)
+        self._listed: dict[str, dict[str, Machine]] = {}
+
+    def is_here(self, run: Run) -> bool:
+        return True
+
+    def statuses(self, runs: Sequence[Run]) -> dict[str, Status]:
+        self._listed.clear()
+        return {run.id: self._status(run)._replace(partition=run.experiment.partition) for run in runs}
+
+    def cancel(self, runs: Sequence[Run]) -> None:
+        """The next look at the machine passes it on, whichever command takes that."""
+        for run in runs:
+            (run.dir / CANCEL_NAME).touch()
+
+    def release(self, runs: Sequence[Run]) -> None:
+        raise InputError("A run on a cloud is never held.")
+
+    def _status(self, run: Run) -> Status:
+        with self.ledger.turn(run.record["uuid"]) as is_mine:
+            run.reload()
+            lease = lease_of(run)
+            last_seen = Status(**lease.status) if lease and lease.status else Status("CONFIGURING")
+            if not is_mine:
+                return last_seen._replace(state="COMPLETING") if last_seen.finished else last_seen
+            if not lease or lease.phase != "launched" or not self.ledger.is_open(lease.label):
+                if lease and self.ledger.is_open(lease.label):
+                    self._release(lease)
+                return last_seen if last_seen.finished else NOT_SUBMITTED
+            tender = Tender(run, lease, self.progress, self.wakes, self.pulls)
+            try:
+                return self._tend(tender)
+            except (HpckitError, OSError) as error:
+                if self.wakes and isinstance(error, NotFetched):
+                    raise
+                self.progress.warn(_words(error) or f"hpckit failed on {lease.name}.")
+                return last_seen._replace(state="COMPLETING") if isinstance(error, NotFetched) else last_seen
+
+    def _tend(self, tender: Tender) -> Status:
+        lease = tender.lease
+        try:
+            provider = open_provider(lease.cloud, lease.source)
+            machine = self._machine(provider, lease)
+        except HpckitError as error:
+            if not lease.ssh or lease.stopped:
+                raise
+            self.progress.warn(str(error))
+            return tender.visit()  # which needs no key
+        if isinstance(provider, Dstack):
+            return tasks.follow(tender.run, lease, provider, machine, self.progress)
+        return tender.tend(provider, machine)
+
+    def _machine(self, provider: Provider, lease: Lease) -> Machine | None:
+        """One list serves all of an account's runs. A machine counts as gone only if it is not shown alone either."""
+        if provider.account not in self._listed:
+            is_listed = lease.cloud.provider != "dstack"
+            self._listed[provider.account] = {one.id: one for one in (provider.machines() if is_listed else ())}
+        machine = self._listed[provider.account].get(str(lease.id)) or provider.machine(str(lease.id))
+        if not machine:
+            _check_account(provider, lease)
+        return machine
+
+    def end_leftovers(self) -> None:
+        """Machines that hold nothing, and that no command is working on: a crash or an outage has left them."""
+        for listed in self.ledger.leases(self.progress.warn):
+            if listed.phase == "launched":
+                if not (self.store.runs / listed.run).exists():
+                    self.progress.warn(
+                        f"{listed.run} was deleted, but {listed.name} is still rented. End it: hpckit cloud reap"
+                    )
+                continue
+            with suppress(OSError), self.ledger.turn(listed.uuid) as is_mine:
+                lease = self.ledger.get(listed.label) if is_mine and self.ledger.is_open(listed.label) else None
+                if lease and lease.phase != "launched":
+                    self._release(lease)
+
+    def _release(self, lease: Lease) -> None:
+        try:
+            provider = open_provider(lease.cloud, lease.source)
+            if provider.account != lease.account and not machines.find_by_label(provider, lease.label):
+                _check_account(provider, lease)
+            if machines.release(self.ledger, lease, provider) and lease.id:
+                cost = describe_dollars(lease.cost)
+                self.progress.step("end", f"{lease.name}, left over from {lease.run}, is destroyed, after {cost}")
+        except HpckitError as error:
+            self.progress.warn(f"{lease.name}, left over from {lease.run}, may still be rented. {error}")
+
+
+def lease_of(run: Run) -> Lease | None:
+    rental = run.record.get("rental")
+    return Ledger(run.storage).get(rental["label"]) if rental else None
+
+
+def errand_into(run: Run, progress: Progress) -> Errand:
+    lease = lease_of(run)
+    if run.outcome or not lease or not lease.ssh or lease.stopped or lease.phase != "launched":
+        why = "hpckit cannot log in to dstack's machines" if lease and lease.id == lease.label else "It is not running"
+        raise InputError(f"There is no way into the machine of {run.label}. {why}.")
+    return machines.errand_to(lease, progress)
+
+
+def _check_account(provider: Provider, lease: Lease) -> None:
+    """To another account, any machine looks gone."""
+    if provider.account != lease.account:
+        raise BadKey(
+            f"{lease.name} was rented with another key, and this one does not show it. "
+            f"Use that key, or if the machine is gone: hpckit cloud reap {lease.run}"
+        )
+
+
+def _words(error: Exception) -> str:
+    return explain_os_error(error) if isinstance(error, OSError) else str(error)

@@ -1,0 +1,80 @@
+"""What of a run's folder goes home from a rented machine. Nothing limits it, as what stays behind is destroyed."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit.files import file_digest
+from hpckit.results.bundle import Item, bundle
+from hpckit.results.event_files import find_event_files
+from hpckit.runs.outputs import is_unchanged
+from hpckit.runs.run import TRIALS_NAME, Run
+from hpckit.runs.store import Store
+from hpckit.spec.project import RECORD_NAME, TREE_NAME
+
+_IN_A_TREE = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?{TREE_NAME}/(.*)", re.DOTALL)
+_STAYS = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?hpckit-(copy|keys|metrics-read|cancel)|{re.escape(RECORD_NAME)}")
+_SYSTEM = ("/usr", "/opt", "/proc", "/sys", "/dev", "/etc", "/lib")
+
+
+def so_far(run: Run, everything: bool) -> list[Item]:
+    """Unless it is `everything`, only what `logs`, `metrics` and `why` read."""
+    if everything:
+        return list(_walk(run, run.dir))
+    own = [*run.dir.glob("hpckit-*"), *run.dir.glob(f"{TRIALS_NAME}/*/hpckit-*")]
+    return [item for path in (*own, *find_event_files(run.dir)) for item in _walk(run, path)]
+
+
+def with_checksums(run: Run, on_progress: Callable[[], None]) -> list[Item]:
+    items = []
+    for item in _walk(run, run.dir):
+        items.append(item if item.link else item._replace(stamp=file_digest(Path(item.source), on_progress)))
+    return items
+
+
+def _walk(run: Run, path: Path, above: frozenset[str] = frozenset()) -> Iterator[Item]:
+    """A link to somewhere else on the machine is followed, unless that is hpckit's own, like a model's cache."""
+    name, real = os.path.relpath(path, run.dir), os.path.realpath(path)
+    code, in_tree = run.record["code"], _IN_A_TREE.fullmatch(name)
+    frozen = run.storage / "code" / code["snapshot"] / in_tree[1] if code and in_tree else None
+    if _STAYS.fullmatch(name) or path.name == "__pycache__" or (frozen and is_unchanged(path, frozen)):
+        return
+    with suppress(FileNotFoundError):  # a running job replaces its files
+        if path.is_symlink() and Path(real).is_relative_to(run.dir.resolve()):
+            link = os.path.relpath(real, path.parent.resolve())
+            yield Item(name, str(path), 0, link, link)
+        elif path.is_symlink() and (Path(real).is_relative_to(run.storage) or real.startswith(_SYSTEM) or real == "/"):
+            return
+        elif stat.S_ISREG((status := path.stat()).st_mode):
+            yield Item(name, str(path), status.st_size, f"{status.st_size}-{int(status.st_mtime)}")
+        elif stat.S_ISDIR(status.st_mode) and real not in above and not (path / "pyvenv.cfg").exists():
+            for child in sorted(path.iterdir()):
+                yield from _walk(run, child, above | {real})
+
+
+def gather(top: Path, since: float, into: Path, besides: Path | None = None) -> None:
+    """What a job has written outside its own folder, such as into its inputs."""
+    for parent, folders, files in os.walk(top):
+        is_cache = parent == str(top) and besides
+        folders[:] = [name for name in folders if Path(parent, name) != besides and not (is_cache and name[0] == ".")]
+        folders[:] = [
+            name for name in folders if name != "__pycache__" and not Path(parent, name, "pyvenv.cfg").exists()
+        ]
+        for file in (Path(parent, name) for name in files):
+            target = into / file.relative_to(top)
+            if stat.S_ISREG((status := file.lstat()).st_mode) and status.st_ctime >= since and not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(file, target)
+                except OSError:
+                    shutil.move(file, target)
+
+
+def is_all_in_the_results(store: Store, run: Run) -> bool:
+    """Results leave out some things, such as what a link leads to."""
+    results = {item.path for item in bundle(store, run)}
+    return all(item.path in results or Path(item.path).name.startswith("hpckit-") for item in _walk(run, run.dir))
