@@ -85,6 +85,7 @@ class Warden:
             aboard.install_packages(run.experiment, run.source.folder, self.progress)  # they may have been wiped
             options = Options(check=False, profiler=run.record["profiler"])
             plan = plan_rerun(run.id, Overrides(), options, True, False, self.progress)
+            self._say("the machine was stopped, and the job goes on in its folder.")
             identity = run.record["uuid"], run.record["created"]
             submitting.submit([plan._replace(identity=identity)], runs.append, self.progress)
         except (HpckitError, OSError) as error:

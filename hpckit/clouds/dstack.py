@@ -38,9 +38,10 @@ class Dstack:
 
     @staticmethod
     def resources(wish: Wish) -> dict[str, str]:
+        """The images are built for x86."""
         memory = gpus.read_gpu(wish.gpu).memory
         gpu = ":".join(filter(None, [gpus.dstack_name(wish.gpu), f"{memory}GB.." * bool(memory), str(wish.gpus)]))
-        asked = {"gpu": gpu, "cpu": wish.cpus and f"{wish.cpus}..", "memory": wish.mem and f"{wish.mem}MB.."}
+        asked = {"gpu": gpu, "cpu": f"x86:{wish.cpus or 1}..", "memory": wish.mem and f"{wish.mem}MB.."}
         return {name: value for name, value in asked.items() if value} | {"disk": f"{wish.disk}GB.."}
 
     def has_fleet(self) -> bool:
@@ -127,5 +128,6 @@ def _offer(given: dict[str, Any]) -> Offer:
 
 def _machine(run: dict[str, Any]) -> Machine:
     job, name = run.get("latest_job_submission") or {}, run["run_spec"]["run_name"]
-    price = (job.get("job_provisioning_data") or {}).get("price")
-    return Machine(name, name, _STATES.get(run["status"], "starting"), None, job.get("termination_reason") or "", price)
+    price, reason = (job.get("job_provisioning_data") or {}).get("price"), run.get("termination_reason") or ""
+    reason = reason if reason.endswith("_by_user") else job.get("termination_reason") or ""
+    return Machine(name, name, _STATES.get(run["status"], "starting"), None, reason, price)

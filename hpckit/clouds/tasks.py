@@ -33,7 +33,7 @@ _ENDINGS = {
     "interrupted_by_no_capacity": ("PREEMPTED", "Outbid"),
     "max_duration_exceeded": ("TIMEOUT", "RentalLimit"),
     "instance_unreachable": ("NODE_FAIL", "MachineGone"),
-    **dict.fromkeys(("terminated_by_user", "aborted_by_user"), ("CANCELLED", None)),
+    **dict.fromkeys(("stopped_by_user", "aborted_by_user"), ("CANCELLED", None)),
 }
 
 

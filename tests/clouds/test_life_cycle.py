@@ -122,7 +122,7 @@ def test_the_machine_ends_a_job_at_its_cost_cap(user, runpod):
     user.configure(runpod={"linger": "2s"})
     run = submit(user, runpod, WAITS, "-y", "--max-cost", "0.52")
     until(lambda: runpod.only.state == "stopped", "the machine to stop itself")
-    assert float(on_its_disk(runpod.only, "used").readlink().name) <= 52
+    assert float(on_its_disk(runpod.only, "done").with_name("used").readlink().name) <= 52
     run = user.ended(run)
     assert (run["state"], run["cause"]) == ("TIMEOUT", "rental_limit")
     assert_all_is_well(user, runpod, run)
@@ -130,7 +130,7 @@ def test_the_machine_ends_a_job_at_its_cost_cap(user, runpod):
 
 def test_an_outbid_job_resumes(user, vast):
     user.configure(vast={"interruptible": True})
-    script = "echo resume=$HPCKIT_RESUME $MY_TOKEN; echo once >>attempts; "
+    script = "echo once >>attempts; echo attempt=$(wc -l <attempts) $MY_TOKEN; "
     user.env["MY_TOKEN"] = "short"
     run = submit(user, vast, WAITS.replace("run: ", f"requeue: 2\nsecrets: [MY_TOKEN]\nrun: {script}"))
     assert vast.only.order["price"] == pytest.approx(0.155 * 1.1)
@@ -141,7 +141,7 @@ def test_an_outbid_job_resumes(user, vast):
     vast.start(vast.only)
     run = user.completed(run)
     assert [attempt["state"] for attempt in run["attempts"]] == ["PREEMPTED", "COMPLETED"]
-    assert "resume=1 short" in run["text"]
+    assert "attempt=2 short" in run["text"]
     assert_all_is_well(user, vast, run)
 
 

@@ -48,6 +48,7 @@ class Container:
         else:
             chosen = sys.executable if python == "torch" else "/usr/bin/python3"
             self.program("python", f'#!/bin/sh\nexec {chosen} "$@"\n')
+            self.program("torchrun", '#!/bin/sh\nexec python -m torch.distributed.run "$@"\n')
         self.link_packages(self.workspace / label / "lib")
 
     @staticmethod

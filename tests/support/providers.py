@@ -221,7 +221,11 @@ class Vast(Provider):
 def _matches(offer, query):
     tests = {"eq": operator.eq, "gt": operator.gt, "gte": operator.ge, "in": lambda value, choices: value in choices}
     filters = {field: wanted for field, wanted in query.items() if isinstance(wanted, dict)}
-    return all(tests[test](offer[field], value) for field in filters for test, value in filters[field].items())
+    return all(
+        tests[test](offer[field], float(value) if isinstance(value, str) and value[0].isdecimal() else value)
+        for field in filters
+        for test, value in filters[field].items()
+    )
 
 
 def problem(status, detail):

@@ -12,8 +12,10 @@ QUICK = "name: job\ngpus: 1\nrun: echo precious >result.txt\n"
 
 
 def submit(user, provider, text=QUICK, *flags):
+    """Not with --json, which asks for the state, and so would fetch a quick job at once."""
     user.write({"exp.yaml": text})
-    return user.submit("-p", provider.name, *flags)
+    folder = user.storage / "runs" / user.hpckit("submit", "-p", provider.name, *flags).stdout.split()[0]
+    return {"id": folder.name, "dir": folder, "workdir": folder / "work", "log": folder / "hpckit-job.log"}
 
 
 def on_its_disk(machine, pattern):

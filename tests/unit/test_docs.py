@@ -53,6 +53,7 @@ def test_every_cause_is_listed():
     causes = {cause for _, cause, _ in reasons._FAMILIES} | {cause for cause, _ in failure._SIGNATURES}
     causes |= set(re.findall(r'(?:Explanation\(\s*|return )"(\w+)",', source)) | {"waiting", "nccl_timeout"}
     causes |= set(re.findall(r'cause, what = "(\w+)"', source))
+    causes |= set(re.findall(r'\(\s*"(\w+)",', (REPO / "hpckit/advice/rented.py").read_text()))
     cells = re.findall(r"(?m)^\| (`.*?) \|", (REPO / "docs/why.md").read_text())
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == causes
 

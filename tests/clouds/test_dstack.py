@@ -1,0 +1,50 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support.dstack import COMMAND, Dstack
+from support.renting import QUICK, WAITS, is_at_home, submit
+from support.server import TOKEN
+from support.site import until
+
+
+@pytest.fixture
+def dstack(user, server):
+    stand_in, hub = Dstack(user.root / "dstack"), {"HF_ENDPOINT": server.url, "HF_HUB_DISABLE_XET": "1"}
+    user.write({"dstack": COMMAND.format(url=stand_in.url)}, user.bin)
+    (user.bin / "dstack").chmod(0o755)
+    user.env |= stand_in.env | hub | {"HF_TOKEN": TOKEN}
+    stand_in.variables, stand_in.ports = hub, [int(server.url.rpartition(":")[2])]
+    yield stand_in
+    stand_in.close()
+
+
+def test_a_cancelled_tasks_results_come_through_the_hub(user, dstack):
+    run = submit(user, dstack, WAITS + "results: {push: ada/r}\n")
+    assert (dstack.task["max_duration"], TOKEN in json.dumps(dstack.task)) == ("25200s", False)
+    until(lambda: "begun" in user.hpckit("logs").stdout)
+    assert "cannot log in" in user.refused("attach")
+    assert user.json("cancel", "job")[0]["state"] == "CANCELLED"
+    assert is_at_home(run)
+    assert "Nothing is being billed" in user.hpckit("cloud", "cost").stdout
+
+
+def test_torchrun_spans_its_nodes(user, dstack):
+    dstack.python = "torch"
+    script = "import torch, torch.distributed as d\nd.init_process_group('gloo')\nd.all_reduce(t := torch.ones(1))\n"
+    user.write({"sum.py": script + "print('sum', t.item())\n"})
+    run = submit(user, dstack, "nodes: 2\ngpus: 1\nlauncher: torchrun\nrun: python sum.py\n", "-y")
+    done = user.hpckit("wait")
+    assert "only the log is left" in done.stderr
+    assert "sum 2.0" in Path(run["log"]).read_text()
+    assert user.show(run)["rental"]["price_per_hour"] == 1.4
+
+
+def test_what_dstack_cannot_do_is_said_first(user, dstack):
+    user.write({"exp.yaml": QUICK})
+    assert "only the log comes back" in user.refused("submit", "-p", "dstack")
+    assert "cannot log in" in user.refused("debug", "-d", "-p", "dstack")
+    user.write({"data/noise.bin": os.urandom(3 * 10**6)})
+    assert "most of all in data/noise.bin" in user.refused("submit", "-p", "dstack", "-y")
+    assert not dstack.tasks

@@ -1,0 +1,69 @@
+"""A stand-in for the `dstack` command, which runs a task in Containers. A real server cannot, without Docker."""
+
+import json
+import shutil
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from support.container import Container
+from support.providers import Provider
+
+COMMAND = """#!/usr/bin/python3
+import json, os, sys, urllib.request
+asked = json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]).encode()
+code, text = json.load(urllib.request.urlopen("{url}", asked))
+print(text)
+sys.exit(code)
+"""
+
+
+class Dstack(Provider):
+    name = "dstack"
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.env, self.tasks = {"DSTACK_TOKEN": "a-token-of-dstack"}, {}
+
+    def answer(self, method, url, key, body):
+        words, folder, variables = body
+        if words[0] == "offer":
+            count = int(next(word for word in words if word.startswith("--gpu=")).split("=")[1].split(":")[-1])
+            resources = {"gpus": [{"name": "L4", "memory_mib": 24576}] * count, "spot": False}
+            offer = {"backend": "gcp", "region": "us", "price": 0.7, "availability": "available"}
+            return 200, [0, json.dumps({"offers": [offer | {"instance": {"name": "g2", "resources": resources}}]})]
+        if words[0] == "apply":
+            self._apply(Path(folder), yaml.safe_load(Path(folder, words[2]).read_text()), variables)
+        elif words[0] == "stop":
+            for process in psutil.Process(self.tasks[words[1]][0].process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.cmdline()[-1:] == ["hpckit.api.task"]:
+                        process.send_signal(signal.SIGINT)
+        elif words[0] == "logs":
+            return 200, [0, (self.tasks[words[1]][0].folder / "log").read_text().replace("\n", "\r\n")]
+        elif words[0] == "run":
+            codes = [box.workspace / "exit" for box in self.tasks[words[2]]]
+            status = "done" if all(code.exists() for code in codes) else "running"
+            return 200, [0, json.dumps({"run_spec": {"run_name": words[2]}, "status": status})]
+        return 200, [0, "NAME NODES\npool 0..2"]
+
+    def _apply(self, folder, task, variables):
+        self.task, boxes = task, self.tasks.setdefault(task["name"], [])
+        for rank in range(task["nodes"]):
+            box = Container(self.folder / f"{task['name']}-{rank}", task["name"], 1, self.python)
+            box.link_packages(box.home / ".local/lib/hpckit")
+            for source, target in (entry.split(":") for entry in task["files"]):
+                shutil.copy(folder / source, box.folder / target.lstrip("/"))
+            given = {name: variables[name] for name in task["env"]} | self.variables
+            given |= {"DSTACK_NODE_RANK": str(rank), "DSTACK_MASTER_NODE_IP": "127.0.0.1", "SHELL": "/bin/bash"}
+            command = f"cd {task['working_dir']}; ({' && '.join(task['commands'])}); touch /workspace/exit; sleep 999"
+            box.start(command, given, self.ports, beside=boxes[0] if boxes else None)
+            boxes.append(box)
+
+    def close(self):
+        super().close()
+        for box in (box for boxes in self.tasks.values() for box in boxes):
+            box.stop()
