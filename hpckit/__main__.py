@@ -1,5 +1,6 @@
 """The `hpckit` command."""
 
+import atexit
 import gc
 import os
 import sys
@@ -9,14 +10,27 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
         # In an ASCII or Latin-1 locale, Python would spell a name differently in a path than in a script.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    # Imports are most of a command's life and make no garbage, so collect rarely, and not at all on the way out.
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000)  # imports are most of a command's life, and make no garbage
+    codes: list[object] = []
+    atexit.register(_leave, codes)  # it runs after those that libraries add
     from hpckit.cli.main import run
 
     try:
         run()
-    finally:
-        gc.freeze()
+    except SystemExit as end:
+        codes.append(end.code)
+        raise
+
+
+def _leave(codes: list[object]) -> None:
+    """Python would go on to take every module apart, which is a twentieth of a short command."""
+    if codes and isinstance(codes[0], int):
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        except (OSError, AttributeError, ValueError):
+            return
+        os._exit(codes[0])
 
 
 if __name__ == "__main__":

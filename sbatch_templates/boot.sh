@@ -5,6 +5,7 @@ exec >>boot.log 2>&1 </dev/null
 rm -f up
 install() { for _ in 1 2 3; do apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y "$@" && break; done; }
 type python3 || install python3 python3-venv
+# shellcheck disable=SC2016
 setsid bash -c 'exec 9>/tmp/hpckit-guard; flock -n 9 && while :; do python3 guard.py "$0"; sleep 5; done' "$1" &
 
 # A login does not get the container's variables, and the image's Python is found through them.

@@ -13,15 +13,18 @@ from hpckit.advice.wording import choices
 from hpckit.environments.finding import find_conda, has_named_env
 from hpckit.environments.shelf import MARKER
 from hpckit.files import for_display
+from hpckit.patterns import lazy_pattern
 from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
 from hpckit.spec.problems import BadValue, did_you_mean
 from hpckit.spec.project import Source
 
-_INTERPRETER = re.compile(r"(.*/)?(python[0-9.]*|bash|sh|Rscript|julia|torchrun|deepspeed)")
+_INTERPRETER = lazy_pattern(r"(.*/)?(python[0-9.]*|bash|sh|Rscript|julia|torchrun|deepspeed)")
 # Lines that cannot make a script or move to another folder.
-_HARMLESS = re.compile(r"\s*(#.*|(export|echo|module|ml|ulimit|set|unset|mkdir|nvidia-smi|hostname|date)\b[^>;&|`(]*)?")
-_ACTIVATION = re.compile(r"\s*((source|\.) +\S*(activate|bashrc|conda\.sh)|(conda|mamba|micromamba) activate)[^;&|]*")
+_HARMLESS = lazy_pattern(
+    r"\s*(#.*|(export|echo|module|ml|ulimit|set|unset|mkdir|nvidia-smi|hostname|date)\b[^>;&|`(]*)?"
+)
+_ACTIVATION = lazy_pattern(r"\s*((source|\.) +\S*(activate|bashrc|conda\.sh)|(conda|mamba|micromamba) activate)[^;&|]*")
 _PACKAGES = {"torchrun": "torch", "deepspeed": "deepspeed"}  # by launcher
 
 

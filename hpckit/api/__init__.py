@@ -1,5 +1,1 @@
 """What hpckit can do, free of any command line. Nothing here prints: slow work reports through a `Progress`."""
-
-from hpckit.progress import Progress
-
-__all__ = ["Progress"]

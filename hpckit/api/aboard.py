@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from hpckit import caller, locks
-from hpckit.api import Progress, tracking
+from hpckit.api import steering, tracking
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.processes import run_tool
-from hpckit.progress import Lines
+from hpckit.progress import Lines, Progress
 from hpckit.results import cargo
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -107,7 +107,8 @@ def start_job(job: Mapping[str, Any], folder: Path, progress: Progress) -> Run:
 
     from hpckit.api import submitting
     from hpckit.api.drafts import Draft
-    from hpckit.api.planning import Options, Planner
+    from hpckit.api.planning import Planner
+    from hpckit.api.plans import Options
     from hpckit.spec.load import Overrides
     from hpckit.spec.problems import Problems
     from hpckit.spec.site import Site
@@ -177,4 +178,4 @@ def report(cancelled_by: str | None, everything: bool) -> dict[str, Any] | None:
 
 def cancel_trials(typed: list[str]) -> None:
     store = tracking.open_store()
-    tracking.cancel(store, tracking.find_runs(store, typed), _Home())
+    steering.cancel(store, tracking.find_runs(store, typed), _Home())

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpckit.advice.shell_text import check_text
-from hpckit.api import Progress
 from hpckit.api.describing import staged
 from hpckit.api.drafts import Draft, load_drafts
 from hpckit.api.preparing import own_folder
@@ -17,6 +16,7 @@ from hpckit.api.provisioning import Provisioner
 from hpckit.errors import InputError
 from hpckit.files import short_hash, write_atomically
 from hpckit.hub.pins import COMMIT
+from hpckit.progress import Progress
 from hpckit.runs.record import Provisions
 from hpckit.runs.store import Store
 from hpckit.script.prepared import prepared_for, scripts_of_prepare

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpckit.api import Progress
-from hpckit.api.planning import Plan
+from hpckit.api.plans import Plan
 from hpckit.clouds.quote import Quote, describe_offer, reserve
 from hpckit.errors import InputError
+from hpckit.progress import Progress
 from hpckit.spec.clouds import Cloud
 from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import Experiment, is_rooted

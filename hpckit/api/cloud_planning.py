@@ -16,7 +16,8 @@ from hpckit.api.cloud_checks import (
     show_price,
 )
 from hpckit.api.drafts import Draft
-from hpckit.api.planning import Plan, Planner
+from hpckit.api.planning import Planner
+from hpckit.api.plans import Plan
 from hpckit.clouds import quote as quoting
 from hpckit.clouds import tasks
 from hpckit.clouds.choose import account_keys, cloud_named, open_provider

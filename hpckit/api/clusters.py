@@ -1,12 +1,12 @@
 """Adding and removing the hosts in the user's config."""
 
-from hpckit.api import Progress
 from hpckit.api.routing import named_host
 from hpckit.errors import InputError
 from hpckit.files import remove_tree
 from hpckit.hosts import keys, ssh_files
 from hpckit.hosts.memory import Memory
 from hpckit.hosts.ssh import Connection, parts_of
+from hpckit.progress import Progress
 from hpckit.spec import hosts
 from hpckit.spec.config import Config, user_file
 from hpckit.spec.editing import set_entry

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpckit import locks
-from hpckit.api import Progress, tracking
+from hpckit.api import tracking
 from hpckit.api.clones import prepared_clones
 from hpckit.environments.shelf import Shelf
 from hpckit.errors import HpckitError
 from hpckit.files import disk_usage, remove_tree
 from hpckit.hub import cache
+from hpckit.progress import Progress
 from hpckit.runs.record import Provisions
 from hpckit.runs.store import Store, split_id
 from hpckit.spec.config import valid_config

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from hpckit import caller, locks
-from hpckit.api import Progress, explaining, submitting, tracking
+from hpckit.api import explaining, submitting, tracking, watching
 from hpckit.api.describing import describe, staged
 from hpckit.api.drafts import Draft, load_drafts
-from hpckit.api.planning import Options, planner_for
+from hpckit.api.planning import planner_for
+from hpckit.api.plans import Options, storage_in_use
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import short_hash, write_atomically
+from hpckit.progress import Progress
 from hpckit.runs.logs import last_text
 from hpckit.runs.record import Session
 from hpckit.runs.run import KEYS_NAME, Run
@@ -71,7 +73,7 @@ def start(
         experiment, cpus=cpus, launcher=None, procs=None, requeue=None, warn=None, results=None, sweep=None
     )
     draft = _with_a_gpu_partition(draft._replace(experiment=experiment), progress)
-    with tracking.storage_in_use():
+    with storage_in_use():
         plan = planner_for([draft], config, options, problems, progress).plan_session(draft, Session(idle=idle))
         submitting.submit([plan], runs.append, progress, is_newest=False)
 
@@ -101,7 +103,7 @@ def _with_a_gpu_partition(draft: Draft, progress: Progress) -> Draft:
 
 def wait_until_ready(store: Store, run: Run, progress: Progress) -> Status:
     explained = None
-    for known in tracking.watch(store, [run], progress):
+    for known in watching.watch(store, [run], progress):
         status = known[run.id]
         if status.finished:
             break

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpckit.api import Progress
 from hpckit.errors import InputError
+from hpckit.progress import Progress
 from hpckit.runs.record import Layout
 from hpckit.runs.run import Run
 from hpckit.script.directives import as_directives, options_for

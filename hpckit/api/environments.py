@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpckit.api import Progress
 from hpckit.api.clones import load_experiment
 from hpckit.api.drafts import Draft
 from hpckit.api.provisioning import builder_for
 from hpckit.environments.recipes import Builder, recipe_for
 from hpckit.environments.shelf import BuiltEnv, Shelf
 from hpckit.errors import InputError
+from hpckit.progress import Progress
 from hpckit.runs.store import Store
 from hpckit.schedulers.environment import job_environment
 from hpckit.script.prepared import Staged

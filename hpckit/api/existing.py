@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.api import Progress
 from hpckit.errors import InputError
 from hpckit.files import for_display
+from hpckit.progress import Progress
 from hpckit.runs.batch import Batch
 from hpckit.script.directives import options_for
 from hpckit.slurm.batch_script import BatchScript, Directive, read_batch_script

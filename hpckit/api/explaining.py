@@ -9,8 +9,9 @@ from hpckit.advice.explanation import Explanation, Subject, details_of
 from hpckit.advice.rented import explain_rented
 from hpckit.advice.sweeps import explain_as_a_part
 from hpckit.advice.waiting import explain_waiting
-from hpckit.api import Progress, tracking
+from hpckit.api import tracking
 from hpckit.errors import HpckitError, InputError
+from hpckit.progress import Progress
 from hpckit.runs.lookup import NoSuchRun, find_run
 from hpckit.runs.run import Run
 from hpckit.runs.status import FINISHED_STATES, Status

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.advice.availability import Supply
-from hpckit.api import Progress
 from hpckit.api.drafts import load_drafts
 from hpckit.clouds import gpus
 from hpckit.clouds.base import Offer
@@ -16,6 +15,7 @@ from hpckit.clouds.choose import cloud_named, open_provider, usable_clouds
 from hpckit.clouds.quote import fitting_offers, wish_for
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import cache_folder, short_hash, write_atomically
+from hpckit.progress import Progress
 from hpckit.spec.clouds import PROVIDERS, Cloud
 from hpckit.spec.config import valid_config
 from hpckit.spec.load import Overrides

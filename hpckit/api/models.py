@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpckit.api import Progress
 from hpckit.api.clones import load_experiment
 from hpckit.errors import InputError
 from hpckit.files import for_display
 from hpckit.hub import cache
 from hpckit.hub.fetching import Fetcher, Wanted
 from hpckit.hub.pins import Pins
+from hpckit.progress import Progress
 from hpckit.runs.store import Store
 from hpckit.spec.config import valid_config
 from hpckit.spec.load import Overrides

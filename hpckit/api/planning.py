@@ -5,28 +5,29 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from hpckit.advice import storage
 from hpckit.advice.check import Checker, lasting_refusal
 from hpckit.advice.shell_text import check_text
-from hpckit.api import Progress, checking
+from hpckit.api import checking
 from hpckit.api.describing import describe_code, staged
 from hpckit.api.drafts import Draft, load_drafts
-from hpckit.api.tracking import statuses
+from hpckit.api.plans import Options, Plan
 from hpckit.clouds.choose import cloud_named
-from hpckit.runs.lookup import find_run
-from hpckit.runs.record import Code, Layout, Provisions, Session
+from hpckit.progress import Progress
+from hpckit.runs.record import Code, Session
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.schedulers import choose
-from hpckit.schedulers.base import Launch, Scheduler
+from hpckit.schedulers.base import Launch
 from hpckit.script.directives import omitted
 from hpckit.script.prepared import needs_staging
+from hpckit.script.render import load_ahead
 from hpckit.spec.config import Config, load_config
 from hpckit.spec.experiment import LOCAL
 from hpckit.spec.load import Overrides
-from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
 from hpckit.spec.site import Site
 from hpckit.staging import code as staging
@@ -35,42 +36,7 @@ from hpckit.staging.inputs import input_paths
 from hpckit.staging.listing import Listing
 
 if TYPE_CHECKING:
-    from hpckit.api.cloud_planning import Renting
     from hpckit.api.provisioning import Provisioner
-
-
-class Options(NamedTuple):
-    hold: bool = False
-    after: Sequence[str] = ()
-    dry_run: bool = False  # store nothing
-    check: bool = True
-    thorough: bool = False  # trust no cache, and ask sbatch too
-    profiler: str | None = None
-    skip_data: bool = False
-
-
-class Plan(NamedTuple):
-    """A draft that has been checked."""
-
-    store: Store
-    draft: Draft
-    scheduler: Scheduler
-    launch: Launch
-    code: Code | None = None  # an existing script's is not frozen
-    provisions: Provisions | None = None
-    rerun_of: str | None = None
-    resumed: Run | None = None  # the ended run whose folder the job continues in
-    session: Session | None = None
-    profiler: str | None = None
-    layout: Layout | None = None
-    attachments: Mapping[str, bytes] = {}  # files for the run's folder
-    renting: "Renting | None" = None
-    identity: tuple[str, float] | None = None  # the uuid and the time of a run that is known already
-
-    @property
-    def job(self) -> Draft:
-        """What the scheduler is asked for."""
-        return self.draft.as_job(self.layout)
 
 
 def plan_submit(
@@ -79,7 +45,9 @@ def plan_submit(
     problems = Problems()
     config = load_config(problems)
     drafts = load_drafts(files, command, overrides, config, problems, progress)
-    return planner_for(drafts, config, options, problems, progress).plan(drafts)
+    planner = planner_for(drafts, config, options, problems, progress)
+    load_ahead()
+    return planner.plan(drafts)
 
 
 def planner_for(
@@ -97,8 +65,11 @@ class Planner:
         self.config, self.options, self.problems, self.progress = config, options, problems, progress
         self.store = Store(config.storage)
         self.after: list[Run] = []
-        with problems.at():
-            self.after = self._unfinished_dependencies()
+        if options.after:
+            from hpckit.api.dependencies import unfinished_dependencies
+
+            with problems.at():
+                self.after = unfinished_dependencies(self.store, options.after, problems, progress)
 
     def plan(self, drafts: Sequence[Draft]) -> list[Plan]:
         plans = [self._check(draft, is_frozen=False) for draft in drafts]
@@ -262,22 +233,3 @@ class Planner:
             ):
                 self.progress.warn(f"{source.project / path} is linked, but compute nodes cannot see it there.")
         return code
-
-    def _unfinished_dependencies(self) -> list[Run]:
-        runs = [find_run(self.store, name) for name in self.options.after]
-        known = statuses(self.store, runs, self.progress)
-        for run in runs:
-            status = known[run.id]
-            with self.problems.at("--after"):
-                if status.finished and status.state != "COMPLETED":
-                    raise BadValue(f"{run.id} ended as {status.state}, so this job would never start. Rerun it first.")
-                layout = run.record.get("layout")
-                if not status.finished and (
-                    run.sweep or (layout and layout["is_shared"] and run.record["scheduler"] != LOCAL)
-                ):
-                    raise BadValue(
-                        f"{run.id} has no job of its own that Slurm could wait for. Use `hpckit wait` first."
-                    )
-                if not status.finished and not run.job_id:
-                    raise BadValue(f"{run.id} has no job yet. Try again once `hpckit ps` shows one.")
-        return [run for run in runs if not known[run.id].finished]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hpckit import locks
-from hpckit.api import Progress
 from hpckit.api.drafts import Draft
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import short_hash, write_atomically
 from hpckit.processes import Finished, run_tool
+from hpckit.progress import Progress
 from hpckit.schedulers.environment import job_environment
 from hpckit.script.prepared import FOLDER, Staged, scripts_of_prepare, variables_of_prepare
 from hpckit.script.render import render_in_environment

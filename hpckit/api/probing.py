@@ -8,11 +8,13 @@ from typing import Any
 
 from hpckit.advice.doctor import Finding, hub_address, read_probe
 from hpckit.advice.storage import storage_fix
-from hpckit.api import Progress, explaining, submitting, tracking
+from hpckit.api import explaining, steering, submitting, watching
 from hpckit.api.drafts import load_drafts
-from hpckit.api.planning import Options, Planner
+from hpckit.api.planning import Planner
+from hpckit.api.plans import Options
 from hpckit.errors import InputError
 from hpckit.files import data_folder
+from hpckit.progress import Progress
 from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store
@@ -64,11 +66,11 @@ def probe(file: Path | None, overrides: Overrides, progress: Progress) -> Iterat
         submitting.submit(plans, runs.append, progress, is_newest=False)
         (run,) = runs
         progress.step("job", f"{run.job_id} is queued. Ctrl-C cancels it.")
-        for known in tracking.watch(store, runs, progress):
+        for known in watching.watch(store, runs, progress):
             if (status := known[run.id]).state == "PENDING" and status.reason:
                 progress.step("queue", f"waiting ({status.reason})")
     except KeyboardInterrupt:
-        tracking.cancel(store, runs, progress)
+        steering.cancel(store, runs, progress)
         raise
     log = last_text(run.log)
     if "probe finished" in log:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from hpckit.api import Progress
 from hpckit.api.drafts import Draft
 from hpckit.api.preparing import run_prepare
 from hpckit.api.tables import configurations, provide_tables, tables_folder
@@ -15,6 +14,7 @@ from hpckit.hub.cache import datasets_root
 from hpckit.hub.fetching import Fetcher, Wanted
 from hpckit.hub.pins import Pins
 from hpckit.hub.view import make_view, view_folder
+from hpckit.progress import Progress
 from hpckit.runs.record import Pinned, Provisions
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store

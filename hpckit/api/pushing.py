@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpckit import locks
-from hpckit.api import Progress
 from hpckit.api.describing import describe_code, push_state
 from hpckit.errors import HpckitError, InputError, explain_os_error
 from hpckit.hub.remote import Unreachable
+from hpckit.progress import Progress
 from hpckit.results.bundle import Item, bundle, items_under
 from hpckit.results.landing import INCOMPLETE_NAME
 from hpckit.results.screening import Screen

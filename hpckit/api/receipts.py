@@ -2,7 +2,8 @@
 
 import time
 
-from hpckit.api import Progress, tracking
+from hpckit.api import tracking
+from hpckit.progress import Progress
 from hpckit.runs.run import Run
 from hpckit.runs.status import NOT_SUBMITTED, UNCONFIRMED
 from hpckit.runs.store import Store

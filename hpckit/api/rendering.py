@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 
 from hpckit.advice.shell_text import check_text
-from hpckit.api import Progress
 from hpckit.clouds.choose import cloud_named
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
+from hpckit.progress import Progress
 from hpckit.script.render import render_standalone
 from hpckit.spec.config import load_config, site_settings
 from hpckit.spec.experiment import Experiment

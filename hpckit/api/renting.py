@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hpckit import interrupts
-from hpckit.api import Progress
 from hpckit.api.cloud_planning import Renting
-from hpckit.api.planning import Plan
+from hpckit.api.plans import Plan
 from hpckit.api.submitting import new_run
 from hpckit.clouds import machines, tasks
 from hpckit.clouds.dstack import Dstack
@@ -24,6 +23,7 @@ from hpckit.files import write_atomically
 from hpckit.hosts.ssh import Unreachable
 from hpckit.hosts.syncing import Policy
 from hpckit.hosts.wire import Message
+from hpckit.progress import Progress
 from hpckit.runs.run import CANCEL_NAME, Run
 from hpckit.runs.status import Status
 from hpckit.schedulers.base import Unconfirmed

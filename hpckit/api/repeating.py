@@ -2,12 +2,13 @@
 
 import json
 
-from hpckit.api import Progress
 from hpckit.api.drafts import redraft
-from hpckit.api.planning import Options, Plan, planner_for
+from hpckit.api.planning import planner_for
+from hpckit.api.plans import Options, Plan
 from hpckit.api.tracking import statuses
 from hpckit.clouds.choose import cloud_named
 from hpckit.errors import InputError
+from hpckit.progress import Progress
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import CALLS_NAME
 from hpckit.runs.store import Store

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpckit.api import Progress, tracking
+from hpckit.api import tracking
 from hpckit.api.describing import timestamp
 from hpckit.clouds import machines
 from hpckit.clouds.base import Provider
@@ -13,6 +13,7 @@ from hpckit.clouds.choose import open_provider, usable_clouds
 from hpckit.clouds.ledger import LABEL_START, Lease, Ledger
 from hpckit.clouds.tracker import CloudTracker
 from hpckit.errors import HpckitError, InputError
+from hpckit.progress import Progress
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.spec.config import valid_config

@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from hpckit import caller, interrupts
-from hpckit.api import Progress
 from hpckit.api.describing import staged
-from hpckit.api.planning import Plan
+from hpckit.api.plans import Plan
 from hpckit.environments.finding import find_conda
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
+from hpckit.progress import Progress
 from hpckit.runs.batch import make_log_folders
 from hpckit.runs.record import FORMAT, Record
 from hpckit.runs.run import (

@@ -8,10 +8,10 @@ from hpckit import caller
 from hpckit.advice.availability import Supply, by_partition, fits_now, supplies
 from hpckit.advice.fit import obstacles
 from hpckit.advice.wording import choices, describe_limit
-from hpckit.api import Progress
 from hpckit.api.describing import timestamp
 from hpckit.api.tracking import open_store
 from hpckit.errors import HpckitError, InputError
+from hpckit.progress import Progress
 from hpckit.schedulers.choose import is_local, open_scheduler
 from hpckit.slurm.cluster import Cluster, load_cluster
 from hpckit.slurm.details import waiting_jobs

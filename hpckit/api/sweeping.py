@@ -10,10 +10,10 @@ from typing import Any
 
 from hpckit.advice import storage
 from hpckit.advice.check import candidates
-from hpckit.api import Progress
 from hpckit.api.drafts import Draft
 from hpckit.errors import InputError
 from hpckit.extras import need_package
+from hpckit.progress import Progress
 from hpckit.runs.record import Layout
 from hpckit.runs.run import Run
 from hpckit.runs.status import FINISHED_STATES, Status

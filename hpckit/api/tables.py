@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from hpckit import locks
-from hpckit.api import Progress
 from hpckit.api.drafts import Draft
 from hpckit.api.preparing import run_in_environment
 from hpckit.errors import HpckitError
 from hpckit.files import mark_used, remove_tree, short_hash
 from hpckit.hub import make_tables
 from hpckit.hub.fetching import Wanted
+from hpckit.progress import Progress
 from hpckit.script.prepared import Staged
 
 

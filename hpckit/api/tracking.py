@@ -1,14 +1,9 @@
-"""Finding runs, learning their states, waiting for them and ending them."""
+"""Finding runs, and learning their states."""
 
-import os
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from collections.abc import Sequence
 
-from hpckit.api import Progress
-from hpckit.errors import HpckitError, InputError
-from hpckit.runs.events import note
+from hpckit.errors import InputError
+from hpckit.progress import Progress
 from hpckit.runs.logs import LogReader, RankReader
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Run
@@ -17,25 +12,16 @@ from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
 from hpckit.schedulers.base import Tracker
 from hpckit.schedulers.choose import open_scheduler
-from hpckit.spec.config import load_config, valid_config
+from hpckit.spec.config import valid_config
 from hpckit.spec.experiment import CLOUD
-from hpckit.spec.problems import Problems
 
 RECENTLY_ENDED = 10  # how many ended runs `ps` shows
-LONGEST_POLL = 30  # seconds between queries, once they have backed off
-_LONGEST_CLOUD_POLL = 4  # a rented machine's log comes only with a query
-_CANCEL_PATIENCE, _CLOUD_PATIENCE = 15, 900  # seconds
 
 Statuses = dict[str, Status]  # by run id
 
 
 def open_store() -> Store:
     return Store(valid_config().storage)
-
-
-def storage_in_use() -> AbstractContextManager[None]:
-    """A mistake in the config is left for the caller to report, with all others."""
-    return Store(load_config(Problems()).storage).in_use()
 
 
 def find_runs(store: Store, typed: Sequence[str]) -> list[Run]:
@@ -58,7 +44,7 @@ def open_log(run: Run, last_lines: int | None, rank: int | None) -> LogReader:
 def statuses(store: Store, runs: Sequence[Run], progress: Progress, wakes: bool = False) -> Statuses:
     """If it `wakes`, a rented machine that has stopped with results on its disk is started again."""
     tops = _whole(runs)
-    known = _refresh(_by_scheduler(store, tops, progress, wakes), tops)
+    known = refresh(by_scheduler(store, tops, progress, wakes), tops)
     for trials in {run.trials for run in runs if isinstance(run, Trial)}:
         trials.status = known[trials.sweep.id]
         trials.journal.read()
@@ -106,106 +92,6 @@ def list_runs(store: Store, everything: bool, progress: Progress) -> list[tuple[
     return [(run, known[run.id]) for run in runs if everything or run.id not in older]
 
 
-def watch(store: Store, runs: Sequence[Run], progress: Progress) -> Iterator[Statuses]:
-    """The statuses, again and again until all have finished.
-
-    The scheduler is asked ever more rarely. In between, the jobs' own notes show at once when one has ended.
-    """
-    known = statuses(store, runs, progress, wakes=True)
-    longest = _LONGEST_CLOUD_POLL if all(run.is_rented for run in runs) else LONGEST_POLL
-    started = asked = time.monotonic()
-    pause, ended = 1.0, 0
-    while waiting := [run for run in runs if not run.outcome]:
-        yield known
-        time.sleep(min(0.1 + (time.monotonic() - started) / 60, 1) * (1 + len(waiting) / 20))
-        finished = len(runs) - len(waiting)
-        if (noted := finished + sum(run.events().has_ended for run in waiting)) > ended:
-            pause = 0.2
-        ended = noted
-        if time.monotonic() - asked >= pause:
-            known = statuses(store, runs, progress, wakes=True)
-            asked, pause = time.monotonic(), min(pause * 2, longest)
-    yield known
-
-
-def watch_list(store: Store, everything: bool, progress: Progress) -> Iterator[list[tuple[Run, Status]]]:
-    """`list_runs` once a second, for ever. The scheduler is asked ever more rarely, until a folder shows news."""
-    listed: list[tuple[Run, Status]] = []
-    seen, asked, pause = None, 0.0, 1.0
-    while True:
-        sizes = [_size(run.events_file) for run, status in listed if not status.finished]
-        if (news := (set(store.recent_ids()), sizes)) != seen:
-            seen, pause = news, 1.0
-        if not asked or time.monotonic() - asked >= pause:
-            listed = list_runs(store, everything, progress)
-            asked, pause = time.monotonic(), min(pause * 2, LONGEST_POLL)
-        yield listed
-        time.sleep(1)
-
-
-def _size(path: Path) -> int:
-    with suppress(OSError), open(path, "rb") as file:  # NFS refreshes a size on open, not on stat
-        return file.seek(0, os.SEEK_END)
-    return 0
-
-
-def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
-    """Gives the jobs a little time to end, so that the result is usually their last state."""
-    tops = [run for run in runs if not run.sweep]
-    groups = _by_scheduler(store, tops, progress)
-    _refresh(groups, tops)
-    failures = []
-    for trial in (run for run in runs if isinstance(run, Trial)):
-        if trial.is_rented and not trial.sweep.outcome:
-            from hpckit.clouds.tracker import errand_into
-
-            errand_into(trial.sweep, progress).run("hpckit.api.aboard.cancel_trials", typed=[trial.id])
-        else:
-            trial.cancel()
-    for scheduler, group in groups:
-        try:
-            scheduler.cancel([run for run in group if not run.outcome])
-            for run in (run for run in group if not run.outcome):
-                with suppress(OSError):
-                    note(run.events_file, "cancel", str(os.getuid()))
-        except HpckitError as error:
-            failures.append(str(error))
-    if failures:
-        raise HpckitError("\n".join(failures))
-    return wait_a_while(store, runs, progress)
-
-
-def wait_a_while(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
-    """For jobs that are ending. A rented machine may first have to start again."""
-    deadline = time.monotonic() + (_CLOUD_PATIENCE if any(run.is_rented for run in runs) else _CANCEL_PATIENCE)
-    for known in watch(store, runs, progress):
-        if time.monotonic() > deadline:
-            return known
-    return known
-
-
-def bring_home(store: Store, run: Run, progress: Progress) -> Statuses:
-    """Like `statuses`, and afterwards the run's folder has all that the job has written so far."""
-    if run.is_rented and not (top := run.sweep or run).outcome:
-        from hpckit.clouds.tracker import CloudTracker
-
-        if CloudTracker(store, progress, wakes=True, pulls=True).statuses([top])[top.id].state == "COMPLETING":
-            wait_a_while(store, [top], progress)
-    return statuses(store, [run], progress)
-
-
-def release(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
-    if trials := [run for run in runs if run.sweep]:
-        raise InputError(f"{trials[0].label} is a trial, and only its whole sweep can be released.")
-    groups = _by_scheduler(store, runs, progress)
-    known = _refresh(groups, runs)
-    if late := [f"{run.id} is {known[run.id].state}, not held." for run in runs if known[run.id].state != "PENDING"]:
-        raise HpckitError("\n".join(late))
-    for scheduler, group in groups:
-        scheduler.release(group)
-    return statuses(store, runs, progress)
-
-
 def tracker(name: str, store: Store, progress: Progress, wakes: bool = False) -> Tracker:
     if name != CLOUD:
         return open_scheduler(name, store, progress.warn)
@@ -214,7 +100,7 @@ def tracker(name: str, store: Store, progress: Progress, wakes: bool = False) ->
     return CloudTracker(store, progress, wakes)
 
 
-def _by_scheduler(
+def by_scheduler(
     store: Store, runs: Sequence[Run], progress: Progress, wakes: bool = False
 ) -> list[tuple[Tracker, list[Run]]]:
     """Finished runs are left out: nobody is asked about them again."""
@@ -225,7 +111,7 @@ def _by_scheduler(
     return [(tracker(name, store, progress, wakes), group) for name, group in groups.items()]
 
 
-def _refresh(groups: Sequence[tuple[Tracker, list[Run]]], runs: Sequence[Run]) -> Statuses:
+def refresh(groups: Sequence[tuple[Tracker, list[Run]]], runs: Sequence[Run]) -> Statuses:
     known: Statuses = {}
     for scheduler, group in groups:
         for run in group:

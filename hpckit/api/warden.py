@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpckit import locks
 from hpckit.api import aboard, pushing, submitting, tracking
-from hpckit.api.planning import Options
+from hpckit.api.plans import Options
 from hpckit.api.repeating import plan_rerun
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically

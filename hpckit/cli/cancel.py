@@ -18,10 +18,10 @@ def cancel(typed: tuple[str, ...], as_json: bool) -> None:
       hpckit cancel dit-1
       hpckit cancel dit-2 412
     """
-    from hpckit.api import tracking
+    from hpckit.api import steering, tracking
     from hpckit.cli import output
 
     store, terminal = tracking.open_store(), output.Terminal()
     runs = tracking.find_runs(store, typed)
-    known = tracking.cancel(store, runs, terminal)
+    known = steering.cancel(store, runs, terminal)
     output.print_runs(runs, known, as_json)

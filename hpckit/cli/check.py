@@ -24,7 +24,8 @@ def check(files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
       hpckit check exp.yaml
       hpckit check job.sbatch -p a800
     """
-    from hpckit.api.planning import Options, plan_submit
+    from hpckit.api.planning import plan_submit
+    from hpckit.api.plans import Options
     from hpckit.cli import output
 
     files, warnings = files or (Path("exp.yaml"),), output.Warnings()

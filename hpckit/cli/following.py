@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 from hpckit.advice.reasons import family
-from hpckit.api import tracking
+from hpckit.api import tracking, watching
 from hpckit.cli import output
 from hpckit.cli.terminal import write_bytes
 from hpckit.runs.logs import LogReader
@@ -22,7 +22,7 @@ def wait_for(
     """`logs` go with `runs`, and are printed as they grow: to stderr if `err` is set."""
     printed = None
     try:
-        for known in tracking.watch(store, runs, terminal):
+        for known in watching.watch(store, runs, terminal):
             for run in runs:
                 _explain_wait(run, known[run.id], terminal)
             for run, log in zip(runs, logs, strict=False):

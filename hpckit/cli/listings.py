@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from hpckit import caller
-from hpckit.api import tracking
+from hpckit.api import tracking, watching
 from hpckit.api.describing import describe, partition, push_state, rental
 from hpckit.cli import output, places
 from hpckit.errors import Exited, HpckitError
@@ -72,7 +72,7 @@ def watch_everywhere(cluster: str | None, everything: bool, warnings: output.War
 
     for errand in errands:
         _start(follow, errand)
-    here = tracking.watch_list(tracking.open_store(), everything, warnings)
+    here = watching.watch_list(tracking.open_store(), everything, warnings)
     for listed in here:
         yield _merged([*latest.values(), _rows(listed, as_json=False) if includes_here else []])
 
@@ -84,7 +84,7 @@ def list_here(everything: bool, as_json: bool) -> list[Row]:
 def watch_here(everything: bool) -> None:
     """On a host."""
     warnings = output.Warnings()
-    for listed in tracking.watch_list(tracking.open_store(), everything, warnings):
+    for listed in watching.watch_list(tracking.open_store(), everything, warnings):
         caller.tell("rows", _rows(listed, as_json=False))
         while warnings.lines:
             caller.tell("warning", warnings.lines.pop(0))

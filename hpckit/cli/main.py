@@ -12,21 +12,60 @@ import click
 from hpckit import __version__
 from hpckit.errors import HpckitError, explain_os_error
 
-COMMANDS = (
-    *("init", "cluster", "doctor", "avail"),
-    *("submit", "check", "render", "rerun"),
-    *("ps", "show", "logs", "wait", "why", "release", "cancel"),
-    *("debug", "attach"),
-    *("metrics", "profile", "board", "results"),
-    "cloud",
-    *("sync", "prepare", "env", "hf", "gc"),
-    "completion",
-)
+# The summaries stand here, so that --help imports no command. Each is in the module of its name.
+_SECTIONS = {
+    "Start": {
+        "init": "Write an exp.yaml to start from.",
+        "cluster": "Add the clusters and servers that you reach over SSH.",
+        "doctor": "Check the set-up, and give a fix for each fault.",
+        "avail": "Show which GPUs are free.",
+    },
+    "Submit": {
+        "submit": "Freeze the code and queue a job.",
+        "check": "Say whether a job could start, without submitting it.",
+        "render": "Make an sbatch script to commit, that runs without hpckit.",
+        "rerun": "Repeat a run, with the code that was frozen for it.",
+    },
+    "Follow": {
+        "ps": "List unfinished runs, and the last ten to end.",
+        "show": "Show a run's state, settings and outputs.",
+        "logs": "Print a run's log.",
+        "wait": "Wait for runs to end.",
+        "why": "Say why a job waits or died, and what to try.",
+        "release": "Let runs that were submitted with --hold start.",
+        "cancel": "End runs, waiting or running.",
+    },
+    "Debug": {"debug": "Open a shell on a compute node.", "attach": "Open a shell inside a running job."},
+    "Results": {
+        "metrics": "Show how runs are learning, and compare them.",
+        "profile": "Show where a run spent its time.",
+        "board": "Start TensorBoard on runs.",
+        "results": "List, fetch and upload results.",
+    },
+    "Storage": {
+        "sync": "Update a cluster's copy of the project.",
+        "prepare": "Build the env and fetch models and data, without submitting.",
+        "env": "Lock, build and open environments.",
+        "hf": "Fetch, list and convert models and data sets.",
+        "gc": "Show what old code, envs and models take, and remove them.",
+    },
+    "More": {
+        "cloud": "See what rented GPUs cost, and end stray machines.",
+        "completion": "Print the script that completes commands, flags and runs.",
+    },
+}
+COMMANDS = tuple(name for section in _SECTIONS.values() for name in section)
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, summaries in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from hpckit import caller
-from hpckit.api import submitting, tracking
+from hpckit.api import submitting
 from hpckit.api.describing import describe, partition
-from hpckit.api.planning import Options, Plan
-from hpckit.cli import following, output
+from hpckit.api.plans import Options, Plan, storage_in_use
+from hpckit.cli import output
 from hpckit.cli.terminal import write_bytes
 from hpckit.errors import HpckitError, InputError, explain_os_error
-from hpckit.runs.logs import LogReader
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
+from hpckit.runs.store import Store
 from hpckit.schedulers.base import Unconfirmed
 from hpckit.spec.units import plural
 
@@ -32,7 +33,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         click.echo(_queued(run, flags["hold"], hint=not waits), err=as_json)
 
     try:
-        with tracking.storage_in_use():
+        with storage_in_use():
             options = Options(flags["hold"], flags["after"], flags["dry_run"], not flags["no_check"])
             profiler = flags["profiler"] or ("cpu" if flags["profile"] else None)
             plans = make_plans(options._replace(profiler=profiler, skip_data=bool(flags.get("skip_data"))), terminal)
@@ -50,13 +51,25 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         raise _with_tally(error, runs) from None
 
     caller.tell("submitted")
-    store = plans[0].store
+    if waits or as_json:
+        _report(plans[0].store, runs, seen, flags, terminal)
+
+
+def _report(
+    store: Store, runs: Sequence[Run], seen: Mapping[Path, int], flags: Mapping[str, Any], terminal: output.Terminal
+) -> None:
+    """`seen` is how long each log was before its run was resumed."""
+    from hpckit.api import tracking
+    from hpckit.cli import following
+    from hpckit.runs.logs import LogReader
+
+    as_json, waits = flags["as_json"], flags["wait"] or flags["follow"]
     if waits:
         logs = [LogReader(run.log, offset=seen.get(run.log, 0)) for run in runs] if flags["follow"] else []
         known = following.wait_for(store, runs, terminal, logs, err=as_json)
         for run in runs:
             click.echo(output.summary(run, known[run.id]), err=as_json or flags["follow"])
-    elif as_json:
+    else:
         known = tracking.statuses(store, runs, terminal)
     if as_json:
         output.print_json([describe(run, known[run.id]) for run in runs])

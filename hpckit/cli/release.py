@@ -16,9 +16,9 @@ def release(typed: tuple[str, ...], as_json: bool) -> None:
       hpckit release
       hpckit release dit-1 dit-2
     """
-    from hpckit.api import tracking
+    from hpckit.api import steering, tracking
     from hpckit.cli import output
 
     store = tracking.open_store()
     runs = tracking.find_runs(store, typed)
-    output.print_runs(runs, tracking.release(store, runs, output.Terminal()), as_json)
+    output.print_runs(runs, steering.release(store, runs, output.Terminal()), as_json)

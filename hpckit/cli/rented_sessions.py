@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from hpckit.api import debugging, tracking
-from hpckit.api.planning import Options
+from hpckit.api import debugging, tracking, watching
+from hpckit.api.plans import Options
 from hpckit.cli.options import overrides
 from hpckit.cli.terminal import Terminal
 from hpckit.clouds.choose import account_keys
@@ -49,4 +49,4 @@ def files_for(run: Run, parcel: "Parcel") -> "Offer":
 
 def see_out(run: Run, terminal: Terminal) -> None:
     """Fetch what was written in it, and destroy its machine."""
-    tracking.wait_a_while(tracking.open_store(), [run], terminal)
+    watching.wait_a_while(tracking.open_store(), [run], terminal)

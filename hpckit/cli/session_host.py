@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from hpckit import caller
-from hpckit.api import debugging, tracking
-from hpckit.api.planning import Options
+from hpckit.api import debugging, steering, tracking
+from hpckit.api.plans import Options
 from hpckit.cli import output
 from hpckit.cli.options import overrides
 from hpckit.errors import InputError
@@ -40,7 +40,7 @@ def open_session(file: Path | None, flags: dict[str, Any], public_key: str) -> d
     except KeyboardInterrupt:
         is_dropped = caller.current and caller.current.is_gone  # the user may come back, and keep their turn
         if runs and not is_dropped and not (found and found.events().get("ready")):
-            tracking.cancel(store, runs, terminal)
+            steering.cancel(store, runs, terminal)
             click.echo(f"\n{runs[0].label} is given up.", err=True)
         raise
 
@@ -51,7 +51,7 @@ def stop_session(name: str, as_json: bool) -> None:
     if not (run := sessions.get(name)):
         others = f" Name one with -n: {', '.join(sessions)}." if sessions else ""
         raise InputError(f"There is no debug session called {name}.{others}")
-    output.print_runs([run], tracking.cancel(store, [run], terminal), as_json)
+    output.print_runs([run], steering.cancel(store, [run], terminal), as_json)
 
 
 def end_of_session(typed: str) -> str | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hpckit.api import pushing, routing, tracking
+from hpckit.api import pushing, routing, tracking, watching
 from hpckit.cli import listings, output, places
 from hpckit.errors import HpckitError, InputError
 from hpckit.hosts.ssh import Unreachable
@@ -189,7 +189,7 @@ def offer_results(typed: Sequence[str], may_lack: bool) -> dict[str, Any] | None
         if may_lack:
             return None
         raise
-    if not (known := tracking.bring_home(store, run, terminal))[run.id].finished:
+    if not (known := watching.bring_home(store, run, terminal))[run.id].finished:
         terminal.warn(f"{run.label} is still {known[run.id].state}. Pull again later for the rest.")
     pushing.push_what_is_due(store, [run], known, terminal)
     return {"label": run.label, "uuid": run.record["uuid"], "items": bundle(store, run), "rsync": shutil.which("rsync")}

@@ -17,7 +17,8 @@ from submitit.core.utils import DelayedSubmission
 from hpckit.api import routing, submitting, tracking
 from hpckit.api.describing import staged
 from hpckit.api.drafts import Draft
-from hpckit.api.planning import Options, Plan, Planner
+from hpckit.api.planning import Planner
+from hpckit.api.plans import Options, Plan, storage_in_use
 from hpckit.api.preparing import run_in_environment
 from hpckit.clouds.choose import cloud_named
 from hpckit.errors import InputError
@@ -79,7 +80,7 @@ class Executor(submitit.Executor):
         calls, runs = delayed_submissions, list[Run]()
         if len(calls) > MAX_TRIALS:
             raise InputError(f"{len(calls):,} calls are over the limit of {MAX_TRIALS:,}. Give each more to do.")
-        with tracking.storage_in_use():
+        with storage_in_use():
             plan = self._plan(calls)
             submitting.submit(
                 [plan._replace(attachments={CALLS_NAME: _packed(calls, plan.draft)})], runs.append, Lines()

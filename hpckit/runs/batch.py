@@ -1,6 +1,5 @@
 """What a run of an existing sbatch script records, and where such a job's logs are."""
 
-import getpass
 import os
 import re
 from collections.abc import Sequence
@@ -24,6 +23,8 @@ class Batch(TypedDict):
 
 def log_path(pattern: str, batch: Batch, job_id: str | None, task: Task | None = None) -> str:
     """The path that Slurm makes of a pattern, as far as it is known."""
+    import getpass
+
     known = {"%": "%", "x": batch["job_name"], "u": getpass.getuser(), "A": job_id, "t": "0", "n": "0", "s": "batch"}
     if task:
         known |= {"j": task.job_id, "J": task.job_id, "a": task.number}

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+from hpckit.patterns import lazy_pattern
+
 _BLOCK = 64 * 1024
-_NEW_ATTEMPT = re.compile(r"(?s).*hpckit: (?:attempt [0-9]+ of at most [0-9]+|resumed), on \S*\n")
+_NEW_ATTEMPT = lazy_pattern(r"(?s).*hpckit: (?:attempt [0-9]+ of at most [0-9]+|resumed), on \S*\n")
 
 
 class LogReader:

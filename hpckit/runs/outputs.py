@@ -1,6 +1,5 @@
 """Telling what a job wrote from the code that it started with."""
 
-import filecmp
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +32,8 @@ def is_unchanged(path: Path, frozen: Path) -> bool:
 
 
 def _same_content(path: Path, frozen: Path) -> bool:
+    import filecmp
+
     try:
         return path.samefile(frozen) or filecmp.cmp(path, frozen, shallow=False)
     except OSError:

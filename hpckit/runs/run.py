@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import time
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 from hpckit import caller
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
+from hpckit.patterns import lazy_pattern
 from hpckit.runs.batch import Batch, find_logs
 from hpckit.runs.events import Events
 from hpckit.runs.record import FIRST_KEYS, FORMAT, Record
@@ -34,7 +34,7 @@ CALLS_NAME = "hpckit-calls.zip"
 CACHE_NAME = "hpckit-metrics-read"
 PROFILE_NAME = "hpckit-profile"
 USAGE_PREFIX = "hpckit-usage-"
-OWN_NAMES = re.compile(
+OWN_NAMES = lazy_pattern(
     r"work|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|thawed|launch\.sh|ending|failed"
     r"|keys|cancel|trials|trial\.sh|metrics-read|metrics\.json|experiment\.yaml|usage-.*)"
 )

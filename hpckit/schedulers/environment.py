@@ -1,19 +1,19 @@
 """The variables that a job inherits from the shell that submits it."""
 
 import os
-import re
 from collections.abc import Mapping
 
+from hpckit.patterns import lazy_pattern
 from hpckit.slurm.commands import without_slurm_variables
 
 # These describe the submitting shell's own job, terminal or GPUs, and would be wrong in the new job.
-_ALWAYS_STALE = re.compile(
+_ALWAYS_STALE = lazy_pattern(
     r"HPCKIT_(RUN|STOP|DONE|RANK|LOCAL)_\w+|HPCKIT_RESUME|TMUX(_PANE)?|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
-_STALE_INSIDE_A_JOB = re.compile(
+_STALE_INSIDE_A_JOB = lazy_pattern(
     r"TMPDIR|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(PMIX?|OMPI_COMM|TORCHELASTIC)_\w+"
 )
-_RUNTIME = re.compile(r".*/runtime/[0-9a-f]{16}")
+_RUNTIME = lazy_pattern(r".*/runtime/[0-9a-f]{16}")
 
 
 def job_environment(secrets: Mapping[str, str]) -> dict[str, str]:

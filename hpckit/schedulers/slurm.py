@@ -17,7 +17,6 @@ from hpckit.schedulers.slurm_states import adopt, matched_statuses, matches, own
 from hpckit.script.directives import options_for
 from hpckit.slurm import jobs
 from hpckit.slurm.commands import SlurmError
-from hpckit.slurm.interactive import salloc
 from hpckit.slurm.sbatch import Reply, Trial, drops_variables, read_trial, sbatch, sbatch_command
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.experiment import Experiment
@@ -95,6 +94,8 @@ class SlurmScheduler:
             run.record["sent_to"] = str(sent_to)
             run.save()
         if launch.salloc:
+            from hpckit.slurm.interactive import salloc
+
             asked = {"job-name": run.record["name"], **options_for(run.experiment, launch.site), "chdir": str(run.dir)}
             reply = salloc(asked, arguments, run.script, run.log, job_environment(launch.secrets) | _routing())
         else:

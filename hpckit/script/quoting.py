@@ -3,9 +3,10 @@
 import re
 from collections.abc import Container, Iterable, Sequence
 
+from hpckit.patterns import lazy_pattern
 from hpckit.spec.experiment import VARIABLE
 
-_SAFE = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+_SAFE = lazy_pattern(r"[\w@%+=:,./-]+", re.ASCII)
 # Bash would not run these as programs. `time` is left out: it does what the user wants.
 _KEYWORDS = frozenset("case coproc do done elif else esac fi for function if in select then until while".split())  # noqa: SIM905
 _LINE_WIDTH = 100

@@ -1,19 +1,16 @@
 """Filling the templates in `sbatch_templates/`."""
 
-import functools
+import importlib
 import os
 import re
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
-from jinja2.bccache import Bucket
-
-from hpckit.files import cache_folder, data_folder
+from hpckit.files import data_folder
 from hpckit.script import quoting
 from hpckit.script.directives import as_directives, literal_pattern, options_for
 from hpckit.script.prepared import Staged, prepared_for
@@ -22,9 +19,6 @@ from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, res
 from hpckit.spec.project import TREE_NAME, Source
 from hpckit.spec.site import Site
 from hpckit.spec.sweep import Param
-
-# What shellcheck takes for a slip, though it is quoted on purpose: typographic quotes, and a leading tilde.
-_TEXT_ALARMS = {"SC1111": "[\u201c\u201d\u2033\u2036]", "SC2088": "^~/"}
 
 
 class RunPaths(NamedTuple):
@@ -151,8 +145,15 @@ def _is_named_after_the_clone(experiment: Experiment, source: Source) -> bool:
     return not experiment.where("name") and source.subfolder == "." and bool(source.file and source.file.stem == "exp")
 
 
+def load_ahead() -> None:
+    """Import Jinja on the side, so that a submit uses the time in which it waits for bash, git and Slurm."""
+    threading.Thread(target=importlib.import_module, args=["hpckit.script.engine"]).start()
+
+
 def _fill(template: str, values: Mapping[str, Any]) -> str:
-    return _environment().get_template(template).render(values)
+    from hpckit.script.engine import environment
+
+    return environment().get_template(template).render(values)
 
 
 def _values(
@@ -200,8 +201,14 @@ def _values(
         command=bash,
         delimiter=quoting.delimiter(bash),
         restarts="1 restart is" if experiment.requeue == 1 else f"{experiment.requeue} restarts are",
-        text_alarms=[code for code, pattern in _TEXT_ALARMS.items() if any(re.search(pattern, t) for t in texts)],
+        text_alarms=_text_alarms(texts),
     )
+
+
+def _text_alarms(texts: Sequence[str]) -> list[str]:
+    """What shellcheck takes for a slip, though it is quoted on purpose: typographic quotes, and a leading tilde."""
+    has_quotes = any(quote in text for text in texts for quote in "\u201c\u201d\u2033\u2036")
+    return ["SC1111"] * has_quotes + ["SC2088"] * any(text.startswith("~/") for text in texts)
 
 
 def _in_order_of_use(env: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -215,31 +222,3 @@ def _in_order_of_use(env: Mapping[str, str]) -> list[tuple[str, str]]:
         ordered.append(next(ready, waiting[0]))
         waiting.remove(ordered[-1])
     return [(name, env[name]) for name in ordered]
-
-
-class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
-    """Compiling takes as long as the rest of a submit. A full or read-only home costs only that time."""
-
-    def load_bytecode(self, bucket: Bucket) -> None:
-        with suppress(OSError, EOFError, ValueError):
-            super().load_bytecode(bucket)
-
-    def dump_bytecode(self, bucket: Bucket) -> None:
-        with suppress(OSError):
-            os.makedirs(self.directory, exist_ok=True)
-            super().dump_bytecode(bucket)
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    from hpckit import __version__
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(data_folder("sbatch_templates")),
-        bytecode_cache=_CompiledTemplates(str(cache_folder() / "templates"), f"{__version__}-{jinja2.__version__}-%s"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters.update(word=quoting.word, expanding=quoting.expanding, comment=quoting.comment)
-    return environment

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hpckit.patterns import lazy_pattern
 from hpckit.slurm.commands import call
 from hpckit.slurm.gres import Gpus, count_gpus, count_used
 from hpckit.slurm.records import names, number, read_tres, split_records
@@ -13,7 +14,7 @@ from hpckit.slurm.records import names, number, read_tres, split_records
 _OPEN = frozenset({"IDLE", "MIXED", "ALLOCATED", "CLOUD", "PLANNED", "COMPLETING", "DYNAMIC", "DYNAMIC_NORM"})
 _ASLEEP = frozenset({"POWER", "POWERED_DOWN", "POWER_DOWN", "POWERING_DOWN", "POWERING_UP", "POWER_UP"})
 # Reading every key of 5,000 nodes would take longer than all else in `avail`.
-_WANTED = re.compile(
+_WANTED = lazy_pattern(
     r" (CPUAlloc|CPUEfctv|CPUTot|AvailableFeatures|Gres|GresUsed|NodeHostName|RealMemory|AllocMem|MemSpecLimit"
     r"|State|Partitions|CfgTRES|AllocTRES)=(\S*)"
 )

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from hpckit.patterns import lazy_pattern
+
 Record = dict[str, str]
 
 _NOTHING = frozenset({"", "(null)", "N/A", "None", "NONE", "Unknown", "UNLIMITED", "n/a"})
 # A key starts with a capital, which keeps `cpu=4` in a value, or `--mem=1G` in a command line, from being one.
-_KEY = re.compile(r"(?:^|\s+)([A-Z][\w/:]*)=")
+_KEY = lazy_pattern(r"(?:^|\s+)([A-Z][\w/:]*)=")
 
 
 def split_records(text: str, first_key: str) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from hpckit.patterns import lazy_pattern
 from hpckit.slurm.commands import SlurmError
 
 TIMEOUT = 180  # seconds; sbatch retries a busy controller for about 120
@@ -18,9 +19,9 @@ _PATIENCE_AFTER_CTRL_C = 3
 _FUNCTION = "BASH_FUNC_sbatch%%"
 
 # Some sites' wrappers drop --parsable, so the sentence counts too.
-_JOB_LINE = re.compile(r"([0-9]+)(?:;(\S+))?|Submitted batch job ([0-9]+)(?: on cluster (\S+))?")
-_NEVER_SENT = re.compile(r"connect failure|configuration (source|file)")
-_REPLY_LOST = re.compile(
+_JOB_LINE = lazy_pattern(r"([0-9]+)(?:;(\S+))?|Submitted batch job ([0-9]+)(?: on cluster (\S+))?")
+_NEVER_SENT = lazy_pattern(r"connect failure|configuration (source|file)")
+_REPLY_LOST = lazy_pattern(
     r"timed out|Zero Bytes|\((send|receive|shutdown) failure\)|Unexpected message|reset by peer", re.I
 )
 

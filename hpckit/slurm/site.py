@@ -9,10 +9,11 @@ from pathlib import Path
 
 from hpckit.errors import HpckitError
 from hpckit.files import cache_folder, short_hash, write_atomically
+from hpckit.patterns import lazy_pattern
 from hpckit.slurm.commands import SlurmError, call
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-_UNCONFIGURED = re.compile(r"Could not establish a configuration source|unable to status file.*No such file")
+_UNCONFIGURED = lazy_pattern(r"Could not establish a configuration source|unable to status file.*No such file")
 
 
 def has_slurm() -> bool:

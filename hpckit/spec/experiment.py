@@ -27,7 +27,7 @@ class Notice(NamedTuple):
 DEFAULT_WARNING = Notice(120, None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Experiment:
     name: str
     run: str | tuple[str, ...]  # bash, or an argv

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from hpckit.patterns import lazy_pattern
 from hpckit.spec import values
 from hpckit.spec.clouds import Cloud, is_cloud, read_cloud
 from hpckit.spec.experiment import LOCAL
@@ -11,7 +12,7 @@ from hpckit.spec.settings import mapping, unknown_key
 from hpckit.spec.yamltree import Node
 
 SECTIONS = ("clusters", "partitions")
-_DESTINATION = re.compile(r"(?:([\w][\w.@\\+-]*)@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::([0-9]{1,5}))?", re.ASCII)
+_DESTINATION = lazy_pattern(r"(?:([\w][\w.@\\+-]*)@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::([0-9]{1,5}))?", re.ASCII)
 
 
 class Address(NamedTuple):

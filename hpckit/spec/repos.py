@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hpckit.patterns import lazy_pattern
 from hpckit.spec import values
 from hpckit.spec.problems import BadValue, did_you_mean, shown
 from hpckit.spec.yamltree import Node
 
 HUGGINGFACE, MODELSCOPE = "huggingface", "modelscope"
 _SOURCES = {"huggingface": HUGGINGFACE, "hf": HUGGINGFACE, "modelscope": MODELSCOPE}
-_NAME = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_VAR = re.compile(r"\$\{(\w+)\}")
+_NAME = lazy_pattern(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_VAR = lazy_pattern(r"\$\{(\w+)\}")
 
 
 class Repo(NamedTuple):

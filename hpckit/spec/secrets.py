@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hpckit import caller
 from hpckit.files import for_display
+from hpckit.patterns import lazy_pattern
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
@@ -18,7 +19,7 @@ from hpckit.spec.text import read_text
 
 HUB_TOKENS = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 NO_TOKEN = "Pushing results needs a token that may write. Export HF_TOKEN, add it to .env, or run `hf auth login`."
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD|PASSWD)$|_KEY$")
+_SECRET_NAME = lazy_pattern(r"(^|_)(TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD|PASSWD)$|_KEY$")
 # A shorter value, such as `1` or `admin`, turns up in other text by chance.
 MIN_SEARCHED_LENGTH = 8
 

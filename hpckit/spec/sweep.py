@@ -1,11 +1,11 @@
 """The `sweep` key, and --sweep. A grid is never built: each trial's values follow from its number."""
 
-import csv
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hpckit.patterns import lazy_pattern
 from hpckit.spec import units, values
 from hpckit.spec.problems import BadValue, shown
 from hpckit.spec.yamltree import Node
@@ -13,9 +13,9 @@ from hpckit.spec.yamltree import Node
 MAX_TRIALS = 100_000
 METHODS = ("grid", "random", "tpe")
 _KEYS = ("params", "combinations", "method", "trials", "parallel", "seed", "asha")
-_RANGE = re.compile(r"(-?[0-9]{1,18}) ?\.\. ?(-?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
+_RANGE = lazy_pattern(r"(-?[0-9]{1,18}) ?\.\. ?(-?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
 # A range that is not one of ours, the start of a list that a comma has split, or one of Hydra's functions.
-_ODD = re.compile(
+_ODD = lazy_pattern(
     r"[-+0-9_.e]*[0-9] ?\.\.\.? ?[-+0-9_.e]+|\[[^\]]*|\{[^}]*|\{.*\.\..*|\w+\([^)]*|(range|choice|interval)\(.*"
 )
 _KINDS = {"uniform": "uniform", "log_uniform": "log_uniform", "loguniform": "log_uniform", "int": "int"}
@@ -169,6 +169,8 @@ def _param(name: str, node: Node) -> Param:
 def _spelled(name: str, text: str) -> Param:
     if match := _RANGE.fullmatch(text.strip()):
         return _range(name, *match.groups())
+    import csv
+
     try:
         (words,) = csv.reader([text], skipinitialspace=True, strict=True)
     except (csv.Error, ValueError):

@@ -2,6 +2,7 @@
 
 import re
 
+from hpckit.patterns import lazy_pattern
 from hpckit.spec import units, values
 from hpckit.spec.experiment import DEFAULT_WARNING, Experiment, Notice
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
@@ -14,7 +15,7 @@ MAX_PROCS = 1024
 LONGEST_WARNING = 65535  # seconds; Slurm's limit
 _OFF = ("false", "no", "off", "none")
 _ON = ("true", "yes", "on")
-_STARTS_RANKS = re.compile(
+_STARTS_RANKS = lazy_pattern(
     r"(?m)(?:^|&&|;)\s*(?:\w+=\S*\s+)*(?:(?:exec|uv run|poetry run|pixi run)\s+)?"
     r"(torchrun|deepspeed|srun|mpirun|accelerate launch|python3? -m torch\.distributed\.(?:run|launch))\s"
 )

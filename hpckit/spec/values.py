@@ -4,23 +4,24 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
+from hpckit.patterns import lazy_pattern
 from hpckit.spec.problems import BadValue, did_you_mean, shown
 from hpckit.spec.yamltree import Node
 
 MAX_NAME_BYTES = 100
 
 # Bash owns these: setting one fails, or changes how the rest of the script is read.
-_OWNED = re.compile(
+_OWNED = lazy_pattern(
     r"BASH\w*|_|E?UID|PPID|GROUPS|SHELLOPTS|IFS|S?RANDOM|SECONDS|LINENO|EPOCH(SECONDS|REALTIME)|PIPESTATUS"
     r"|FUNCNAME|DIRSTACK|HISTCMD|OPTIND|(OLD)?PWD|HPCKIT_(RUN|STOP|DONE|RANK)_\w+"
 )
 # These steer the machine rather than the experiment, so a var of that name is a slip.
-_STEERING = re.compile(
+_STEERING = lazy_pattern(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TMPDIR|LANG|CDPATH|PS4|PYTHON(PATH|HOME)|VIRTUAL_ENV|CUDA_VISIBLE_DEVICES"
     r"|(LD|LC|SLURM|SBATCH|SRUN|CONDA|HPCKIT)_\w+"
 )
-_NOT_IN_NAMES = re.compile(r"[/\\:\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_STARTS_A_COMMAND = re.compile(
+_NOT_IN_NAMES = lazy_pattern(r"[/\\:\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_STARTS_A_COMMAND = lazy_pattern(
     r"\s*(\./\S+|python[\d.]*|bash|sh|cd|export|source|echo|mkdir|cp|rm|pip|uv|conda|module|srun|torchrun"
     r"|deepspeed|accelerate|nvidia-smi|ulimit|make)(\s|$)"
 )

@@ -1,6 +1,5 @@
 """What an experiment's `inputs` name."""
 
-import glob
 import os
 import re
 from itertools import islice, takewhile
@@ -43,6 +42,8 @@ def find_input(typed: str, folder: Path, most_matches: int = _MOST_LINKED) -> li
         return [path]
     if (base := pattern_base(typed)) is None:
         raise BadValue(f"the input {for_display(path)} does not exist. Make it, or take it off the list.")
+    import glob
+
     top = resolve_path(base, folder)
     matches = list(islice(glob.iglob(os.path.relpath(path, top), root_dir=top, recursive=True), most_matches + 1))
     if not matches:

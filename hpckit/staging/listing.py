@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections import Counter, deque
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,12 +9,12 @@ from itertools import islice
 from pathlib import Path
 
 from hpckit.errors import InputError
+from hpckit.patterns import lazy_pattern
 from hpckit.spec.project import Source, is_synced
 from hpckit.spec.units import describe_bytes
 from hpckit.staging.git import Checkout, TooManyFiles, read_checkout
 from hpckit.staging.mentions import SOURCE_SUFFIXES, is_imported, source_text
 from hpckit.staging.rules import GitRules, PatternRules, Rules, SyncedRules
-from hpckit.staging.synced import Synced
 
 DEFAULT_INPUTS = ("data", "datasets")
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".gguf", ".h5", ".onnx", ".msgpack", ".distcp")
@@ -25,16 +24,16 @@ MAX_TOTAL_BYTES = 500 * 1024**2
 _ENTRIES_SEARCHED_FOR_CODE = 2_000  # in each input
 _ENTRIES_SEARCHED_FOR_FOLDERS = 30  # in each ignored folder
 
-NEVER = re.compile(
+NEVER = lazy_pattern(
     r"\.(git|hg|svn|hpckit(-partial)?|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
     r"|\.env(rc)?|\.env\.(?!example|sample|template).*"
 )
 # Built into a package and ignored by git, yet the package cannot be imported without them.
-_BUILT_IN_PLACE = re.compile(r".*\.(so|dylib)|_{0,2}version_{0,2}\.py|.*_pb2(_grpc)?\.py")
+_BUILT_IN_PLACE = lazy_pattern(r".*\.(so|dylib)|_{0,2}version_{0,2}\.py|.*_pb2(_grpc)?\.py")
 # An empty copy of these would mislead the tools that look for them.
-_NOT_RECREATED = re.compile(r"\..*|.*\.(egg|dist)-info|node_modules")
+_NOT_RECREATED = lazy_pattern(r"\..*|.*\.(egg|dist)-info|node_modules")
 # Inside an ignored folder, these are an earlier run's. An empty one could be taken for a checkpoint to resume from.
-_OF_ONE_RUN = re.compile(r"^[._]|[0-9]|best|last|latest|final|-info$")
+_OF_ONE_RUN = lazy_pattern(r"^[._]|[0-9]|best|last|latest|final|-info$")
 
 Entry = os.DirEntry[str]
 
@@ -84,6 +83,8 @@ class Listing:
     def _first_rules(self) -> Rules:
         if not is_synced(self.root):
             return PatternRules()
+        from hpckit.staging.synced import Synced
+
         synced = Synced.read(self.root)
         if synced.checkout:
             self.checkout = Checkout(set(), synced.checkout[0], set(synced.checkout[1]))

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from hpckit.patterns import lazy_pattern
+
 SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml")
 # A file that only its name marks as an output is not worth copying beyond this size.
 _LARGEST_GUESSED_OUTPUT = 2 * 1024**3
-_OUTPUT_NAME = re.compile(
+_OUTPUT_NAME = lazy_pattern(
     r"(^|[/_.-])(out(put)?s?|results?|logs?|ckpts?|checkpoints?|last|latest|best|final|epoch|step)([/_.0-9-]|$)"
     r"|(^|/)model\.(pt|pth)$"
 )
-_WRITING = re.compile(r"""save|dump|write|to_\w+\(|\bout|\btee\b|\bof=|>|['"][wa]b?['"]""", re.IGNORECASE)
+_WRITING = lazy_pattern(r"""save|dump|write|to_\w+\(|\bout|\btee\b|\bof=|>|['"][wa]b?['"]""", re.IGNORECASE)
 
 
 def source_text(root: Path, paths: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ def test_a_misspelt_command(local):
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["--help"], {"yaml", "jinja2", "psutil", "hpckit.api"}),
+        (["--help"], {"yaml", "jinja2", "psutil", "hpckit.api", "hpckit.cli.options"}),
         (["ps"], {"jinja2", "psutil", "hpckit.staging"}),
         (["submit", "--hold", "--", "true"], {"psutil", "dotenv", "pathspec", "difflib", "importlib.resources"}),
     ],

@@ -1,0 +1,32 @@
+"""The runs that `--after` names."""
+
+from collections.abc import Sequence
+
+from hpckit.api.tracking import statuses
+from hpckit.progress import Progress
+from hpckit.runs.lookup import find_run
+from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
+from hpckit.spec.experiment import LOCAL
+from hpckit.spec.problems import Problems
+
+
+def unfinished_dependencies(store: Store, typed: Sequence[str], problems: Problems, progress: Progress) -> list[Run]:
+    runs = [find_run(store, name) for name in typed]
+    known = statuses(store, runs, progress)
+    for run in runs:
+        if obstacle := _obstacle(run, known[run.id]):
+            problems.add("--after", obstacle)
+    return [run for run in runs if not known[run.id].finished]
+
+
+def _obstacle(run: Run, status: Status) -> str | None:
+    if status.state == "COMPLETED":
+        return None
+    if status.finished:
+        return f"{run.id} ended as {status.state}, so this job would never start. Rerun it first."
+    layout = run.record.get("layout")
+    if run.sweep or (layout and layout["is_shared"] and run.record["scheduler"] != LOCAL):
+        return f"{run.id} has no job of its own that Slurm could wait for. Use `hpckit wait` first."
+    return None if run.job_id else f"{run.id} has no job yet. Try again once `hpckit ps` shows one."
