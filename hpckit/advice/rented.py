@@ -15,7 +15,12 @@ def explain_rented(subject: Subject) -> Explanation | None:
             "outbid", f"{label} was outbid.", f"set `requeue`, or a higher `bid`, then: {subject.resubmit()}"
         )
     known = {
-        "ResultsOnDisk": ("results_on_disk", "is over, and its stopped machine keeps the results.", give_up),
+        "ResultsOnDisk": ("results_on_disk", "is on a machine that has stopped, and keeps its results.", give_up),
+        "ResultsOnVolume": (
+            "results_on_volume",
+            "ended with nobody there, so how it went is not known here. Its log and results are on the network volume.",
+            "look under /workspace/hpckit-*/runs from any pod with that volume, and next time set `results.push`",
+        ),
         "MachineDown": ("node_failure", "is on a machine that its provider shows as down.", give_up),
         "MachineGone": ("machine_gone", "lost its machine before its results were fetched.", again),
         "MachineRestarted": ("node_failure", "was ended by a restart of its machine.", again),

@@ -1,4 +1,8 @@
-"""What runs on a rented machine when hpckit at home calls: inspect it, launch its one job, and report on that."""
+"""What runs on a rented machine when hpckit at home calls: inspect it, launch its one job, and report on that.
+
+Two programs stay there between calls: the warden (`api.warden`) sees the job through, and the guard (`clouds.guard`)
+ends the bill.
+"""
 
 import base64
 import json
@@ -96,9 +100,17 @@ def launch(job: Mapping[str, Any]) -> None:
     assert caller.current
     root = tracking.open_store().root
     with locks.exclusive(root / "launch.lock", lambda: None):
-        write_atomically(root / "secrets.json", json.dumps(caller.current.secrets), 0o600)
-        start_job(job, Path.cwd(), _Home())
-        summon_warden(root)
+        try:
+            start_job(job, Path.cwd(), _Home())
+        finally:
+            if (root / "keep").exists():  # the job may have started, even if the connection was lost meanwhile
+                write_atomically(secrets_file(root, job), json.dumps(caller.current.secrets), 0o600)
+                summon_warden(root)
+
+
+def secrets_file(root: Path, job: Mapping[str, Any]) -> Path:
+    """Not on a network volume, which outlives the machine."""
+    return (Path.home() if job["shares_workspace"] else root) / "secrets.json"
 
 
 def start_job(job: Mapping[str, Any], folder: Path, progress: Progress) -> Run:
@@ -173,7 +185,10 @@ def report(cancelled_by: str | None, everything: bool) -> dict[str, Any] | None:
         status = status._replace(state="COMPLETING", reason=None) if status.finished else status
         files = cargo.so_far(run, everything)
     facts = {"status": status._asdict(), "record": run.record, "used": seconds_used(store.root), "files": files}
-    return facts | {"folder": [str(run.dir), shutil.which("rsync")]}
+    return facts | {
+        "folder": [str(run.dir), shutil.which("rsync")],
+        "left_behind": (store.root / "left-behind").exists(),
+    }
 
 
 def cancel_trials(typed: list[str]) -> None:

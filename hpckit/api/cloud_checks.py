@@ -67,6 +67,10 @@ def point_out_what_is_left(experiment: Experiment, cloud: Cloud, progress: Progr
     left += [key for key in ("cpus", "mem") if cloud.provider == "runpod" and getattr(experiment, key)]
     if left:
         progress.warn(f"Not used on {cloud.name}: {', '.join(left)}.")
+    if cloud.volume and not experiment.results:
+        progress.warn(
+            "Unless `hpckit wait` is running as the job ends, its results stay on the volume. Set `results.push`."
+        )
     if not experiment.gpu_count and cloud.provider != "dstack":
         progress.warn("The job asks for no GPU, so it gets the cheapest machine, and cannot use that one's GPU.")
 

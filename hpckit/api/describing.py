@@ -67,9 +67,11 @@ def rental(run: Run) -> dict[str, Any] | None:
         if lease := Ledger(run.storage).get(known["label"]):
             prices = {"price_per_hour": lease.offer.price, "disk_price_per_day": lease.offer.disk_price}
             prices["cost"] = lease.cost + known["spent"]
-            return {"machine": lease.name, "gpu": known["gpu"], "is_billed": not lease.ended} | {
-                key: round(dollars, 4) for key, dollars in prices.items()
-            }
+            return (
+                {"machine": lease.name, "gpu": known["gpu"], "is_billed": not lease.ended}
+                | {key: round(dollars, 4) for key, dollars in prices.items()}
+                | {"cost_is_at_most": lease.is_guessed}
+            )
     return None
 
 

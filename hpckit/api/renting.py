@@ -5,6 +5,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from hpckit.api.cloud_planning import Renting
 from hpckit.api.plans import Plan
 from hpckit.api.submitting import new_run
 from hpckit.clouds import machines, tasks
+from hpckit.clouds.base import Unclear
 from hpckit.clouds.dstack import Dstack
 from hpckit.clouds.ledger import Lease, Ledger
 from hpckit.clouds.ordering import Renter
@@ -27,6 +29,8 @@ from hpckit.progress import Progress
 from hpckit.runs.run import CANCEL_NAME, Run
 from hpckit.runs.status import Status
 from hpckit.schedulers.base import Unconfirmed
+
+_LONGEST_START_OF_A_TASK = 3600  # seconds
 
 
 def submit(plan: Plan, renting: Renting, progress: Progress, on_submitted: Callable[[Run], None]) -> None:
@@ -108,7 +112,12 @@ def _as_a_task(plan: Plan, renting: Renting, renter: Renter) -> None:
             return tasks.write_task(Path(folder), lease, quote, job, plan.launch.secrets)
 
         lease = renter.order(quote.offers[0], write_task)
-    while (machine := dstack.machine(lease.label)) and machine.state == "starting":
+    while True:
+        with suppress(Unclear):  # its server may be restarting
+            if not (machine := dstack.machine(lease.label)) or machine.state != "starting":
+                break
+        if time.time() - lease.ordered > _LONGEST_START_OF_A_TASK:
+            raise HpckitError("dstack has not started the task in an hour. See what its server says: dstack ps -v")
         renter.pause(lease, "is starting")
     if not machine or machine.message.startswith("failed_to_start"):
         raise HpckitError("dstack has found no capacity. Check that a fleet allows this GPU, or try again later.")

@@ -59,6 +59,7 @@ def _row(lease: Lease) -> dict[str, Any]:
         "price_per_hour": round(lease.offer.price, 4),
         "disk_price_per_day": round(lease.offer.disk_price, 4),
         "cost": round(lease.cost, 4),
+        "cost_is_at_most": lease.is_guessed,
     }
 
 
@@ -111,7 +112,12 @@ def to_give_up(store: Store, typed: Sequence[str], progress: Progress) -> list[S
                 raise InputError(f"{run.label} has no rented machine. `hpckit cloud cost` lists them.")
         for lease in own:
             reason = f"what {lease.run} has not brought home is lost"
-            strays.append(Stray(lease.name, reason, open_provider(lease.cloud, lease.source), lease.id, lease))
+            provider = open_provider(lease.cloud, lease.source)
+            if provider.account != lease.account and not machines.find_by_label(provider, lease.label):
+                reason = (
+                    "this key does not show it, so it is only forgotten. Check on the provider's site that it is gone"
+                )
+            strays.append(Stray(lease.name, reason, provider, lease.id, lease))
     return strays
 
 
@@ -123,7 +129,7 @@ def destroy(store: Store, stray: Stray) -> None:
         if not is_mine:
             raise HpckitError(f"Another command is working on {lease.name}. End that one, or try again.")
         if (lease := ledger.get(lease.label)) and not lease.ended:
-            last = Status(**lease.status) if lease.status else Status("CANCELLED")
+            last = lease.last_seen if lease.status else Status("CANCELLED")
             if lease.phase == "launched":
                 last = last._replace(state="CANCELLED", reason="GivenUp", ended=int(lease.stopped or time.time()))
             lease.id, lease.status = lease.id or stray.machine, last._asdict()

@@ -35,7 +35,7 @@ def _on_this_node(experiment: Experiment) -> Experiment:
 
 
 def _run(job: dict[str, Any]) -> int:
-    store, progress = tracking.open_store(), Lines()
+    store, progress, begun = tracking.open_store(), Lines(), time.monotonic()
     experiment = _on_this_node(Experiment.from_json(job["record"]["experiment"]))
     job["record"]["experiment"] = experiment.to_json()
     if fault := aboard.gpu_fault(experiment.gpu_count, progress):
@@ -43,6 +43,7 @@ def _run(job: dict[str, Any]) -> int:
     (project := store.root / "project").mkdir()
     subprocess.run(["tar", "--no-same-owner", "-xzf", store.root / "project.tgz"], cwd=project, check=True)
     warden = Warden(store, aboard.start_job(job, project / job["subfolder"], progress))
+    warden.job["limit"] -= time.monotonic() - begun  # dstack counts the set-up too
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: (store.root / "cancelled").touch())
     log, status = LogReader(warden.run.log), None

@@ -2,16 +2,19 @@
 
 import json
 import os
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hpckit import locks
 from hpckit.api import aboard, pushing, submitting, tracking
 from hpckit.api.plans import Options
 from hpckit.api.repeating import plan_rerun
+from hpckit.clouds.quote import LONGEST_PUSH
 from hpckit.errors import HpckitError
-from hpckit.files import write_atomically
+from hpckit.files import remove_tree, write_atomically
 from hpckit.progress import Lines
 from hpckit.results import cargo
 from hpckit.runs.events import note
@@ -33,7 +36,7 @@ class Warden:
         self.is_warned = self.is_ending = False
         self._begun = time.monotonic()
         with suppress(OSError):
-            (self.root / "ballast").write_bytes(bytes(_BALLAST))
+            (self.root / "ballast").write_bytes(bytes(0 if (self.root / "ended").exists() else _BALLAST))
         if run.record["host"] != this_host():  # a container that starts again may have a new name
             run.record["host"] = this_host()
             run.save()
@@ -95,14 +98,31 @@ class Warden:
         return True
 
     def finish(self, status: Status) -> None:
+        """If this is cut off, the next warden skips the push: somebody has started the machine in order to fetch."""
+        is_first_try = not (ended := self.root / "ended").exists()
+        write_atomically(ended, json.dumps(status._asdict()))
+        with _keeping_alive(self.root):
+            if not self._gather():
+                (self.root / "left-behind").touch()
+            elif is_first_try and self._push(status):
+                (self.root / "safe").touch()
+        aboard.secrets_file(self.root, self.job).unlink(missing_ok=True)
+        ended.rename(self.root / "done")
+
+    def _gather(self) -> bool:
         run, since = self.run, self.job["launched"]
-        cargo.gather(run.source.project, since, run.dir / "project")
-        if not self.job["shares_workspace"]:
-            cargo.gather(self.root.parent, since, run.dir / "workspace", besides=self.root)
-        if self._push(status):
-            (self.root / "safe").touch()
-        (self.root / "secrets.json").unlink(missing_ok=True)
-        write_atomically(self.root / "done", json.dumps(status._asdict()))
+        for spare in ("cache", "hub", "envs", None):  # what may go to make room, now that the job is over
+            try:
+                cargo.gather(run.source.project, since, run.dir / "project")
+                if not self.job["shares_workspace"]:
+                    cargo.gather(self.root.parent, since, run.dir / "workspace", besides=self.root)
+                return True
+            except OSError as error:
+                if spare:
+                    remove_tree(self.root / spare)
+                else:
+                    self._say(f"files outside the job's folder cannot be gathered: {error}")
+        return False
 
     def _push(self, status: Status) -> bool:
         """True if the Hub has every file that would go home."""
@@ -110,8 +130,7 @@ class Warden:
             return False
         for pause in _PUSH_PAUSES:
             try:
-                (self.root / "fetching").touch()
-                pushed = pushing.push_run(self.store, self.run, status, target, _KeepingAlive(self.root))
+                pushed = pushing.push_run(self.store, self.run, status, target, self.progress)
                 return not pushed.left_out and cargo.is_all_in_the_results(self.store, self.run)
             except Exception as error:  # the Hub's client has many kinds
                 cause = error
@@ -124,26 +143,37 @@ class Warden:
             log.write(f"hpckit: {text}\n")
 
 
-class _KeepingAlive(Lines):
-    """While a push gets on, the guard lets it."""
+@contextmanager
+def _keeping_alive(root: Path) -> Iterator[None]:
+    """Has the guard wait, but not for ever."""
+    is_over, deadline = threading.Event(), time.monotonic() + LONGEST_PUSH
 
-    def __init__(self, root: Path) -> None:
-        super().__init__()
-        self.root = root
+    def beat() -> None:
+        while time.monotonic() < deadline and not is_over.is_set():
+            with suppress(OSError):
+                (root / "fetching").touch()
+            is_over.wait(0.5)
 
-    def status(self, text: str) -> None:
-        (self.root / "fetching").touch()
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def main() -> None:
     store = tracking.open_store()
     with locks.exclusive(store.root / "warden.lock", lambda: None):
-        if (store.root / "done").exists() or not (run := aboard.the_run(store)):
+        if (store.root / "done").exists():
             return
-        with suppress(FileNotFoundError):
-            os.environ.update(json.loads((store.root / "secrets.json").read_bytes()))
+        if not (run := aboard.the_run(store)):  # its launch was cut off, so the guard may destroy the machine
+            (store.root / "keep").unlink(missing_ok=True)
+            return
         warden = Warden(store, run)
-        while not (status := warden.look()):
+        with suppress(FileNotFoundError):
+            os.environ.update(json.loads(aboard.secrets_file(store.root, warden.job).read_bytes()))
+        status = Status(**json.loads(ended.read_bytes())) if (ended := store.root / "ended").exists() else None
+        while not status and not (status := warden.look()):
             time.sleep(0.5)
         warden.finish(status)
 

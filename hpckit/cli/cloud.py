@@ -74,7 +74,8 @@ def cost(since: str, as_json: bool) -> None:
     going = [f"{describe_dollars(hourly)} an hour"] * bool(hourly)
     going += [f"{describe_dollars(daily)} a day for kept disks"] * bool(daily)
     billed = f"Still billed: {' and '.join(going)}." if going else "Nothing is being billed."
-    return click.echo(f"About {describe_dollars(sum(row['cost'] for row in rows))} in all. {billed}")
+    about = "At most" if any(row["cost_is_at_most"] for row in rows) else "About"
+    return click.echo(f"{about} {describe_dollars(sum(row['cost'] for row in rows))} in all. {billed}")
 
 
 @cloud.command()

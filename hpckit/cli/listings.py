@@ -118,7 +118,7 @@ def _cost(run: Run, status: Status) -> str:
     if not (rented := rental(run)):
         return ""
     is_running = status.state in ("CONFIGURING", "PENDING", "RUNNING")
-    return describe_dollars(rented["cost"]) + f" at {describe_dollars(rented['price_per_hour'])}/h" * is_running
+    return output.cost(rented) + f" at {describe_dollars(rented['price_per_hour'])}/h" * is_running
 
 
 def table(rows: Sequence[Row]) -> list[list[str]]:

@@ -5,7 +5,7 @@ import shlex
 import time
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,7 +16,7 @@ from hpckit.cli.terminal import print_json as print_json
 from hpckit.runs.run import Run
 from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment
-from hpckit.spec.units import describe_bytes, describe_duration, describe_number, plural
+from hpckit.spec.units import describe_bytes, describe_dollars, describe_duration, describe_number, plural
 
 if TYPE_CHECKING:
     from hpckit.advice.explanation import Explanation
@@ -155,3 +155,7 @@ def resources(experiment: Experiment) -> str:
 
 def command_for(verb: str, *runs: Run) -> str:
     return f"hpckit {verb} {shlex.join(run.label for run in runs)}"
+
+
+def cost(rented: Mapping[str, Any]) -> str:
+    return "up to " * bool(rented["cost_is_at_most"]) + describe_dollars(rented["cost"])

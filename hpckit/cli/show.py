@@ -50,7 +50,7 @@ def show(typed: str | None, as_json: bool) -> None:
         "asked for": output.resources(experiment),
         "rented": (rented := facts["rental"])
         and f"{rented['gpu']} at {describe_dollars(rented['price_per_hour'])} an hour: "
-        + describe_dollars(rented["cost"])
+        + output.cost(rented)
         + " so far" * rented["is_billed"],
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.record["created"])),
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),

@@ -79,7 +79,7 @@ def spending(rows: Sequence[Row]) -> Table:
             row["state"],
             output.span(row["seconds"]),
             describe_dollars(row["price_per_hour"]),
-            describe_dollars(row["cost"]),
+            output.cost(row),
         )
         for row in rows
     ]

@@ -145,13 +145,9 @@ def _on_the_hub(typed: str, hub: "Repository", terminal: output.Terminal) -> Ori
     entry = named[-1]
     if not hub.complete([entry]):
         raise HpckitError(f"The upload of {entry.id} is not complete. Where it ran: hpckit results push {entry.id}")
-    try:
-        manifest = hub.manifest(entry)
-        items = [Item(str(f["path"]), "", int(f["size"]), str(f["sha256"]), f["link"]) for f in manifest["files"]]
-        fetch = functools.partial(hub.download, entry, manifest["commit"], progress=terminal)
-        return Origin("hub", entry.id, manifest["uuid"], items, fetch)
-    except (ValueError, KeyError, TypeError):
-        raise HpckitError(f"The list of {entry.id}'s files on the Hub is damaged. Push it again.") from None
+    manifest = hub.manifest(entry)
+    fetch = functools.partial(hub.download, entry, manifest.commit, progress=terminal)
+    return Origin("hub", entry.id, manifest.uuid, manifest.items, fetch)
 
 
 def pull(origin: Origin, out: Path | None, terminal: output.Terminal) -> tuple[Path, Pulled]:

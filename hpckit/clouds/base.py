@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from hpckit.errors import HpckitError
 
+NOT_PERMITTED = "the key may not rent it"
+
 
 class CloudError(HpckitError):
     """The provider has refused, so nothing has happened."""

@@ -6,12 +6,16 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from hpckit.clouds import gpus
 from hpckit.clouds.base import BadKey, CloudError, Machine, NoCredit, Offer, Order, Unclear, Wish
 from hpckit.clouds.http import plain
+from hpckit.files import short_hash
 from hpckit.spec.clouds import Cloud
 
 _PATIENCE = 180  # seconds
@@ -20,12 +24,13 @@ _STATES |= dict.fromkeys(("terminated", "failed", "done"), "ended")
 
 
 class Dstack:
-    title, url, account = "dstack", "", ""
+    title, url = "dstack", ""
 
     def __init__(self, cloud: Cloud, variables: Mapping[str, str]) -> None:
         if not shutil.which("dstack"):
             raise CloudError("There is no `dstack` on PATH. Install it: uv tool install dstack")
         self.cloud, self.variables = cloud, dict(variables)
+        self.account = short_hash(_project(cloud, variables))[:6]
 
     def offers(self, wish: Wish) -> list[Offer]:
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.resources(wish).items()]
@@ -57,7 +62,11 @@ class Dstack:
 
     def create(self, order: Order) -> str:
         """Its `start` is the file of a task."""
-        self.call("apply", "-f", os.path.basename(order.start), "-y", "-d", folder=os.path.dirname(order.start))
+        try:
+            self.call("apply", "-f", os.path.basename(order.start), "-y", "-d", folder=os.path.dirname(order.start))
+        except CloudError:
+            if not self.machine(order.label):  # it may have failed only after the server took the run
+                raise
         return order.label
 
     def admit(self, machine: str, public_key: str) -> None:
@@ -81,7 +90,7 @@ class Dstack:
         raise CloudError("dstack keeps no disk, so a run cannot be started again.")
 
     def stop(self, machine: str) -> None:
-        """The task gets time to push its results."""
+        """The task gets INT, and is killed 10 seconds later."""
         self.call("stop", machine, "-y")
 
     def destroy(self, machine: str) -> None:
@@ -93,7 +102,13 @@ class Dstack:
         environment = os.environ | self.variables | {"COLUMNS": "400", "NO_COLOR": "1"}
         try:
             done = subprocess.run(
-                argv, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
+                argv,
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_PATIENCE,
+                start_new_session=True,  # Ctrl-C must not cut an `apply` in two
             )
         except subprocess.TimeoutExpired:
             raise Unclear(f"`dstack {words[0]}` has not answered. Check its server.") from None
@@ -103,11 +118,23 @@ class Dstack:
         for value in (value for name, value in self.variables.items() if not name.startswith("DSTACK_S")):
             said = said.replace(value, "***") if len(value) >= 8 else said
         said = plain(" ".join(said.splitlines()[-3:]))
-        if re.search("Access to .* is denied|Invalid token|403", said):
+        if re.search(r"Access to .* is denied|Invalid token|\b403\b", said):
             raise BadKey("dstack's server does not accept the token. Set it again with `dstack project add`.")
         if re.search(r"Failed to connect|Unexpected error|\b50[0-9]\b", said):
             raise Unclear(f"dstack's server does not answer: {said}.")
         raise CloudError(f"dstack has refused: {said}.")
+
+
+def _project(cloud: Cloud, variables: Mapping[str, str]) -> str:
+    """The server and the project that the command will use. To any other, every run looks gone."""
+    if "DSTACK_TOKEN" in variables:
+        return f"{variables.get('DSTACK_SERVER_URL')} {cloud.project or variables.get('DSTACK_PROJECT')}"
+    name = cloud.project or os.environ.get("DSTACK_PROJECT")
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, AttributeError):
+        for project in yaml.safe_load((Path.home() / ".dstack/config.yml").read_bytes())["projects"]:
+            if project["name"] == name or (not name and project.get("default")):
+                return f"{project['url']} {project['name']}"
+    return ""
 
 
 @contextmanager

@@ -9,10 +9,11 @@ from hpckit.clouds.base import Offer
 VAST_NAMES = (
     *("H100 SXM", "H100 PCIE", "H100 NVL", "H200", "H200 NVL", "B200", "B300", "A100 SXM4", "A100 PCIE", "A800 PCIE"),
     *("L4", "L40", "L40S", "A10", "A40", "Tesla V100", "Tesla T4", "Tesla P100", "RTX 6000Ada", "RTX 5000Ada"),
-    *("RTX A4000", "RTX A5000", "RTX A6000", "RTX PRO 6000 WS", "RTX PRO 6000 S", "RTX PRO 6000 Max-Q"),
+    *("RTX A2000", "RTX A4000", "RTX A4500", "RTX A5000", "RTX A6000"),
+    *("RTX PRO 6000 WS", "RTX PRO 6000 S", "RTX PRO 6000 Max-Q"),
     *("RTX 3060", "RTX 3080", "RTX 3090", "RTX 4070", "RTX 4080", "RTX 4090", "RTX 5070", "RTX 5080", "RTX 5090"),
 )
-_NOISE = r"nvidia|geforce|tesla|rtx|generation|blackwell|edition|server|workstation|\bws\b|\bs\b|max q"
+_NOISE = r"nvidia|geforce|tesla|rtx|generation|blackwell|edition|server|workstation|\b(ws|s|ac)\b|max q"
 _OLDEST = 600  # Pascal's compute capability
 
 

@@ -24,12 +24,13 @@ def call(url: str, method: str, body: object = None) -> bool:
     with suppress(Exception):
         reply = json.loads(urllib.request.urlopen(request, timeout=20).read() or "{}")
         return bool(reply.get("success", True) and not reply.get("errors"))
+    time.sleep(1)
     return False
 
 
 def end(url: str, own: str, destroys: bool, has_volume: bool) -> bool:
     if not (pod := os.environ.get("RUNPOD_POD_ID")):
-        return (destroys and call(own, "DELETE")) or call(own, "PUT", {"state": "stopped"})
+        return (destroys and any(call(own, "DELETE") for _ in range(3))) or call(own, "PUT", {"state": "stopped"})
 
     def ask(verb: str, fields: str = "") -> bool:
         return call(f"{url}/graphql", "POST", {"query": f'mutation{{pod{verb}(input:{{podId:"{pod}"}}){fields}}}'})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,8 @@ from hpckit.runs.status import Status
 from hpckit.spec.project import RECORD_NAME
 from hpckit.spec.secrets import hub_token
 
-_TRIES = 3
+_PAUSES = (3, 15, 0)  # seconds after each try that breaks off
+_TRIES = len(_PAUSES)
 
 
 def adopt(run: Run, record: Mapping[str, Any]) -> None:
@@ -65,6 +67,7 @@ def copy_all(connection: Connection, far: rsync.FarFolder, run: Run, items: Sequ
                 rsync.fetch(connection, far, run.dir, sizes, progress, trusts_times=False)
         except HpckitError as error:
             cause = f"\n{error}"
+            time.sleep(_PAUSES[tried])  # a network that has dropped may be back by then
     raise HpckitError(f"{missing[0].path} has not arrived whole.{cause}")
 
 
@@ -96,13 +99,14 @@ def restore(run: Run, lease: Lease, progress: Progress) -> Status | None:
         return None
     from hpckit.results.repository import Repository
 
-    hub, folder = Repository(target.push, hub_token(lease.source)), run.dir / ".from-the-hub.tmp"
-    if not hub.exists() or not (found := hub.complete([e for e in hub.entries() if e.uuid == lease.uuid[:8]])):
+    hub, folder = Repository(target.push, token := hub_token(lease.source)), run.dir / ".from-the-hub.tmp"
+    if not (exists := hub.exists()) and not token:
+        raise HpckitError(f"{lease.name} is gone, and {run.label} should be in {target.push}. Export HF_TOKEN to look.")
+    if not exists or not (found := hub.complete([e for e in hub.entries() if e.uuid == lease.uuid[:8]])):
         return None
     manifest = hub.manifest(entry := found.pop())
-    items = [Item(str(f["path"]), "", int(f["size"]), str(f["sha256"]), f["link"]) for f in manifest["files"]]
-    items = [item for item in items if is_inside(run.dir, item.path)]
-    hub.download(entry, manifest["commit"], [item for item in items if not item.link], folder, progress)
+    items = [item for item in manifest.items if is_inside(run.dir, item.path)]
+    hub.download(entry, manifest.commit, [item for item in items if not item.link], folder, progress)
     record = json.loads((folder / RECORD_NAME).read_bytes())
     for item in (item for item in _usable(run, items) if not item.link):
         (run.dir / item.path).parent.mkdir(parents=True, exist_ok=True)
@@ -112,4 +116,4 @@ def restore(run: Run, lease: Lease, progress: Progress) -> Status | None:
     adopt(run, record)
     note(run.events_file, "pushed", target.push)
     progress.step("fetch", f"{run.label} is at home, from {target.push} on the Hub")
-    return Run(run.dir, record).outcome or Status(manifest.get("state") or "FAILED")
+    return Run(run.dir, record).outcome or Status(manifest.state or "FAILED")

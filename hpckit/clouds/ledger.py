@@ -14,6 +14,7 @@ from hpckit.clouds.base import Offer
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.hosts.memory import machine_id
+from hpckit.runs.status import Status
 from hpckit.runs.store import Warn
 from hpckit.spec.clouds import Cloud
 from hpckit.spec.project import Source
@@ -40,7 +41,9 @@ class Lease:
     down: float = 0  # seconds for which it was stopped, before `stopped`
     stopped: float | None = None
     woken: float = 0  # when it was last asked to start again
+    refused: float = 0  # when that was last not possible
     ended: float | None = None
+    is_guessed: bool = False  # nobody saw it stop, so its times are the latest that can be
     status: dict[str, Any] | None = None  # its job's, when that was last seen
 
     @property
@@ -55,6 +58,10 @@ class Lease:
     @property
     def source(self) -> Source:
         return Source(Path(self.folders[0]), Path(self.folders[1]))
+
+    @property
+    def last_seen(self) -> Status:
+        return Status(**self.status) if self.status else Status("CONFIGURING")
 
     @property
     def seconds(self) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpckit import interrupts
 from hpckit.clouds import gpus, machines
-from hpckit.clouds.base import CloudError, NoCapacity, Offer, Order, RateLimited, Unclear
+from hpckit.clouds.base import NOT_PERMITTED, BadKey, CloudError, NoCapacity, Offer, Order, RateLimited, Unclear
 from hpckit.clouds.boot import start_command
 from hpckit.clouds.ledger import Lease, Ledger
 from hpckit.clouds.quote import Quote, describe_offer, reserve
@@ -40,7 +40,7 @@ class Renter:
         offers, failures, rented = list(self.quote.offers), list[str](), 0
         while offers and rented < MOST_MACHINES:
             if self.quote.limit(offer := offers.pop(0), self._spent) <= reserve(self.quote.cloud):
-                break
+                raise HpckitError("What is left of `max_cost` pays for no other machine. Raise it with --max-cost.")
             try:
                 lease = self.order(offer, lambda new: start_command(new, self.provider.url, public_key), public_key)
                 rented += 1
@@ -55,6 +55,8 @@ class Renter:
                     raise HpckitError("No other machine is rented while that one is there.") from None
                 if is_bad and self.quote.cloud.provider == "runpod":  # where an offer stands for many machines
                     offers.insert(0, offer)
+        if failures and all(NOT_PERMITTED in failure for failure in failures):
+            raise BadKey(f"{self.provider.title} lets this API key make no machine. Use one that may write.")
         what = f"gave {rented} that did not work" if rented else "has no capacity left for this"
         raise NoCapacity(f"{self.provider.title} {what}. Try again later, or ask for another GPU.")
 
@@ -133,6 +135,8 @@ class Renter:
                 machine = self.provider.machine(lease.id)  # a new one may not be shown at once
                 if machine and machine.state in ("failed", "stopped", "outbid"):
                     raise BadMachine(f"it did not start ({machine.message or machine.state})")
+                if machine and machine.price and not lease.offer.bid and _is_dearer(machine.price, lease.offer):
+                    raise BadMachine(f"it is billed at {describe_dollars(machine.price)} an hour, above its offer")
                 doing = f"is starting: {machine.message}" if machine and machine.message else doing
                 if machine and machine.ssh:
                     is_admitted = is_admitted or self._admit(lease.id, public_key)
@@ -153,11 +157,13 @@ class Renter:
         return False
 
     def _check(self, lease: Lease) -> None:
+        errand = machines.errand_to(lease, self.progress)
         try:
-            errand = machines.errand_to(lease, self.progress)
             found = errand.run("hpckit.api.aboard.inspect", gpus=lease.offer.gpus * bool(self.run.experiment.gpu_count))
         except HpckitError as error:
-            raise BadMachine(str(error) or "hpckit failed on it") from None
+            found = {"fault": str(error) or "hpckit failed on it"}
+        if errand.was_interrupted:
+            raise KeyboardInterrupt
         if found["fault"]:
             raise BadMachine(found["fault"])
         if not found["can_end_itself"]:
@@ -165,3 +171,8 @@ class Renter:
                 f"{self.provider.title} refuses the machine's own key, so it may not be able to end its bill.\n"
                 f"Keep `hpckit wait {self.run.label}` running, which ends it."
             )
+
+
+def _is_dearer(billed: float, offer: Offer) -> bool:
+    """With some room for how the provider counts the disk."""
+    return billed > offer.price * 1.05 + 0.03

@@ -13,6 +13,8 @@ from hpckit.sweeps.layout import per_gpu
 
 ASKS_ABOVE_COST, ASKS_ABOVE_PRICE = 10, 5  # dollars at worst, and dollars an hour
 _SET_UP = 3600  # seconds for the image, the env and the models
+LONGEST_PUSH = 3600  # seconds for which a push may keep a machine running
+_PUSH_ON_DSTACK = 600  # seconds. dstack kills a task 10 seconds after its limit, so the job must end well before
 _TIME_TO_END = 20  # seconds from TERM until the job is gone
 _MOST_OFFERS, _MOST_DEARER = 8, 1.5  # that are tried, and by how much the last may be dearer than the first
 _MOST_GPUS = 8  # of a sweep's machine
@@ -39,7 +41,7 @@ class Quote(NamedTuple):
 
 def reserve(cloud: Cloud) -> int:
     """The seconds at the end of a rental that are not the job's."""
-    return cloud.linger + _TIME_TO_END
+    return (_PUSH_ON_DSTACK if cloud.provider == "dstack" else cloud.linger) + _TIME_TO_END
 
 
 def default_time(experiment: Experiment) -> int:
@@ -90,8 +92,9 @@ def get_quote(experiment: Experiment, cloud: Cloud, provider: Provider) -> Quote
             f"{provider.title} has no capacity for {wish.gpus} × {wish.gpu or 'GPU'} that meets the filters. "
             f"Try later, or see what it has: hpckit cloud offers -p {cloud.name}"
         )
+    most = 1 if cloud.provider == "dstack" else _MOST_OFFERS  # its server chooses, up to that price
     dearest = min(found[0].price * _MOST_DEARER, wish.max_price or math.inf)
-    if not (offers := [offer for offer in found if offer.price <= dearest][:_MOST_OFFERS]):
+    if not (offers := [offer for offer in found if offer.price <= dearest][:most]):
         raise NoCapacity(
             f"The cheapest on {provider.title}, {describe_offer(found[0])}, costs {describe_dollars(found[0].price)} "
             f"an hour, and `max_price` is {describe_dollars(dearest)}. Try later, or raise it with --max-price."

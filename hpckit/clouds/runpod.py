@@ -6,7 +6,7 @@ import re
 from typing import Any
 from urllib.parse import urlencode
 
-from hpckit.clouds.base import BadKey, CloudError, Machine, NoCapacity, NoCredit, Offer, Order, Wish
+from hpckit.clouds.base import NOT_PERMITTED, BadKey, CloudError, Machine, NoCapacity, NoCredit, Offer, Order, Wish
 from hpckit.clouds.http import Api, Reply, as_address, as_id, plain
 from hpckit.files import short_hash
 from hpckit.spec.clouds import Cloud
@@ -58,8 +58,10 @@ class RunPod:
         body["args"] = json.dumps({"entrypoint": ["bash", "-c"], "cmd": [order.start]})
         body |= {key: value for key, value in (("image", order.image), ("templateId", cloud.template)) if value}
         reply = self._api.call("POST", "/v2/pods", body, may_repeat=False)
-        if reply.status == 403 or (reply.status == 400 and re.search("instances|resources|availab", reply.text)):
-            raise NoCapacity(reply.text or "the key may not use this GPU")
+        if reply.status == 403:  # which may hold for this GPU alone
+            raise NoCapacity(f"{NOT_PERMITTED} ({reply.text})")
+        if reply.status == 400 and re.search("instances|resources|availab", reply.text):
+            raise NoCapacity(reply.text)
         with self._api.reading():
             return as_id(self._checked(reply).body["id"])
 

@@ -27,7 +27,6 @@ from hpckit.spec.units import describe_bytes
 
 LAST_LINE = "hpckit-ended "  # and the job's status, as JSON
 LARGEST_PROJECT = 2 * 1000**2  # bytes, packed: dstack's limit
-_TIME_TO_PUSH = 600  # seconds that dstack gives a task to end
 _ENDINGS = {
     "failed_to_start_due_to_no_capacity": ("FAILED", "NoCapacity"),
     "interrupted_by_no_capacity": ("PREEMPTED", "Outbid"),
@@ -78,7 +77,6 @@ def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any],
         ],
         "resources": Dstack.resources(quote.wish._replace(gpu=quote.wish.gpu or offer.gpu * bool(offer.gpus))),
         "max_duration": f"{lease.limit}s",
-        "stop_duration": f"{_TIME_TO_PUSH}s",
         "idle_duration": "0s",
         "spot_policy": cloud.spot_policy,
         **({"max_price": offer.price / nodes + 1e-4} if offer.price else {}),
@@ -89,12 +87,12 @@ def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any],
 
 
 def follow(run: Run, lease: Lease, dstack: Dstack, machine: Machine | None, progress: Progress) -> Status:
-    ledger, status = Ledger(run.storage), Status(**lease.status) if lease.status else Status("CONFIGURING")
+    ledger, status = Ledger(run.storage), lease.last_seen
+    if machine and machine.state != "ended" and (cancel := run.dir / CANCEL_NAME).exists() and not cancel.read_text():
+        dstack.stop(machine.id)
+        cancel.write_text("dstack was told\n")
     reported = _copy_log(run, lease, dstack) if machine and machine.state != "starting" else None
     if machine and machine.state != "ended":
-        if (cancel := run.dir / CANCEL_NAME).exists() and not cancel.read_text():
-            dstack.stop(machine.id)
-            cancel.write_text("dstack was told\n")
         if machine.state == "running":
             status = Status("RUNNING", started=status.started or int(time.time()), nodes=lease.name)
         lease.status = status._asdict()

@@ -5,8 +5,9 @@ import time
 from contextlib import suppress
 
 from hpckit.clouds import homecoming, machines
-from hpckit.clouds.base import Machine, Provider
+from hpckit.clouds.base import BadKey, Machine, NoCredit, Provider
 from hpckit.clouds.ledger import Lease, Ledger
+from hpckit.clouds.quote import LONGEST_PUSH
 from hpckit.errors import HpckitError, explain_os_error
 from hpckit.hosts.rsync import FarFolder
 from hpckit.hosts.ssh import Unreachable
@@ -17,8 +18,9 @@ from hpckit.runs.status import NOT_SUBMITTED, Status
 from hpckit.spec.units import describe_bytes, describe_dollars, plural
 
 ON_DISK = "ResultsOnDisk"
+_BULKY = "runs code projects envs hub views tables datasets cache tools lib host-key"
 _OVERDUE = 60  # seconds past its limit at which a machine should have ended itself
-_BETWEEN_STARTS = 60  # seconds
+_BETWEEN_STARTS, _AFTER_A_REFUSAL = 60, 10  # seconds
 
 
 class NotFetched(HpckitError):
@@ -33,10 +35,6 @@ class Tender:
         self.ledger, self.is_cancelled = Ledger(run.storage), (run.dir / CANCEL_NAME).exists()
         self.provider: Provider | None = None
 
-    @property
-    def last_seen(self) -> Status:
-        return Status(**self.lease.status) if self.lease.status else Status("CONFIGURING")
-
     def tend(self, provider: Provider, machine: Machine | None) -> Status:
         self.provider, lease = provider, self.lease
         if not machine:
@@ -44,8 +42,11 @@ class Tender:
         if machine.state in ("stopped", "outbid"):
             return self._stopped(provider, machine)
         if machine.state == "failed":
+            if self._is_overdue(_OVERDUE):
+                with suppress(HpckitError):
+                    provider.stop(machine.id)
             self.progress.warn(f"{lease.name}, of {self.run.label}, is down ({machine.message}).{self._ways_on()}")
-            return self.last_seen._replace(state="SUSPENDED", reason="MachineDown")
+            return self.lease.last_seen._replace(state="SUSPENDED", reason="MachineDown")
         if lease.stopped:
             lease.down, lease.stopped = lease.down + time.time() - lease.stopped, None
         lease.ssh = machine.ssh or lease.ssh
@@ -53,13 +54,22 @@ class Tender:
         is_waking = time.time() - lease.woken < lease.cloud.boot_timeout
         try:
             if machine.ssh:
-                return self.visit()
-        except Unreachable as error:
-            if not is_waking:
-                self.progress.warn(f"{error.args[0].partition('. ')[0]}. This is how {self.run.label} was last seen.")
-        if not is_waking and (lease.woken or self.is_cancelled or lease.seconds > lease.limit + _OVERDUE):
-            return self._stop(provider)
-        return self.last_seen
+                status = self.visit()
+                is_stuck = not (status.finished or is_waking) and self._is_overdue(LONGEST_PUSH + _OVERDUE)
+                return self._stop(provider, "is far past its time") if is_stuck else status
+        except NotFetched:
+            raise
+        except (HpckitError, OSError) as error:
+            if not (is_waking and isinstance(error, Unreachable)):
+                cause = str(error).partition(". ")[0].rstrip(".") or f"hpckit failed on {lease.name}"
+                self.progress.warn(f"{cause}. This is how {self.run.label} was last seen.")
+        # One that bids may have been outbid unseen, so only its own guard knows how long it has run.
+        if not is_waking and (lease.woken or self.is_cancelled or (not lease.offer.bid and self._is_overdue(_OVERDUE))):
+            return self._stop(provider, "cannot be reached")
+        return lease.last_seen
+
+    def _is_overdue(self, seconds: int) -> bool:
+        return self.lease.seconds > self.lease.limit + seconds
 
     def visit(self) -> Status:
         run, lease, errand = self.run, self.lease, machines.errand_to(self.lease, self.progress)
@@ -70,6 +80,7 @@ class Tender:
         status = Status(**report["status"])._replace(nodes=lease.name)
         if report["used"] and time.time() - lease.ordered - lease.down - report["used"] > _OVERDUE:
             lease.down = time.time() - lease.ordered - report["used"]  # it was outbid, or stopped, unseen
+        lease.is_guessed = False
         far, items = FarFolder(*report["folder"]), [Item(*item) for item in report["files"]]
         try:
             homecoming.adopt(run, report["record"])
@@ -79,19 +90,22 @@ class Tender:
                 return self._remember(status)
             with errand.connection.touching(f"{lease.root}/fetching"):
                 homecoming.copy_all(errand.connection, far, run, items, self.progress)
+            if report["left_behind"]:
+                raise HpckitError("What it wrote outside its folder is still there. Its log says why.")
         except (HpckitError, OSError) as error:
             if not status.finished:
                 raise
             cause = explain_os_error(error) if isinstance(error, OSError) else error
             if self.provider:
                 with suppress(HpckitError, OSError):
-                    self._stop(self.provider)
+                    self._stop(self.provider, "")
             raise NotFetched(f"The results of {run.label} could not be fetched: {cause}\n{self._kept()}") from None
         size = describe_bytes(sum(item.size for item in items))
         self.progress.step("fetch", f"{run.label} is at home and verified: {plural(len(items), 'file')}, {size}")
         lease.phase = "fetched"
         self._remember(status)
-        errand.connection.run(f"touch {lease.root}/safe")
+        tidy = f"; rm -rf {_BULKY}" * bool(lease.cloud.volume)  # which outlives the machine
+        errand.connection.run(f"cd {lease.root} && {{ touch safe{tidy}; }}")
         return self._finish(status)
 
     def _remember(self, status: Status) -> Status:
@@ -111,53 +125,66 @@ class Tender:
         return status
 
     def _gone(self) -> Status:
-        lease, status = self.lease, homecoming.restore(self.run, self.lease, self.progress)
+        lease, is_unseen = self.lease, not self.lease.stopped
+        self._note_the_stop()
+        status = homecoming.restore(self.run, lease, self.progress)
         ended = min(lease.latest_end(), status.ended + lease.cloud.linger) if status and status.ended else None
         if not status and lease.cloud.volume:
             self.progress.warn(f"What {self.run.label} wrote is on the volume {lease.cloud.volume}, in {lease.root}.")
-        lost = self.last_seen._replace(state="CANCELLED" if self.is_cancelled else "NODE_FAIL", reason="MachineGone")
+        lost = self.lease.last_seen._replace(
+            state="CANCELLED" if self.is_cancelled else "NODE_FAIL", reason="MachineGone"
+        )
+        lost = lost._replace(state="FAILED", reason="ResultsOnVolume") if lease.cloud.volume else lost
         lease.status = (status := (status or lost)._replace(nodes=lease.name))._asdict()
-        machines.close(self.ledger, lease, max(ended or lease.latest_end(), lease.stopped or lease.ordered))
+        if ended and lease.is_guessed:
+            lease.stopped, lease.is_guessed = max(ended, lease.ordered), False
+        machines.close(self.ledger, lease, lease.stopped if is_unseen else None)
         return status
 
-    def _stop(self, provider: Provider) -> Status:
+    def _note_the_stop(self) -> None:
+        if not (lease := self.lease).stopped:
+            machines.hang_up(lease)
+            lease.stopped, lease.is_guessed = lease.latest_end(), True
+            self.ledger.save(lease)
+
+    def _stop(self, provider: Provider, cause: str) -> Status:
         provider.stop(str(self.lease.id))
         machines.hang_up(self.lease)
         self.lease.stopped, self.lease.woken = time.time(), 0
         self.ledger.save(self.lease)
         if self.wakes:
-            raise NotFetched(f"{self.lease.name} cannot be reached, so it was stopped.\n{self._kept()}")
-        return self.last_seen._replace(state="COMPLETING", reason=ON_DISK)
+            raise NotFetched(f"{self.lease.name} {cause}, so it was stopped.\n{self._kept()}")
+        return self.lease.last_seen._replace(state="COMPLETING", reason=ON_DISK)
 
     def _stopped(self, provider: Provider, machine: Machine) -> Status:
         lease, is_outbid = self.lease, machine.state == "outbid"
-        if not lease.stopped:
-            machines.hang_up(lease)
-            lease.stopped = lease.latest_end()
-            self.ledger.save(lease)
+        self._note_the_stop()
         if is_outbid and self.is_cancelled:  # else its job would go on once the bid wins again
             provider.stop(machine.id)
         elif is_outbid:
             self.progress.warn(f"{self.run.label} is outbid, until its bid wins again. {self._kept()}")
-            return self.last_seen._replace(state="SUSPENDED", reason="Outbid")
+            return self.lease.last_seen._replace(state="SUSPENDED", reason="Outbid")
         if not self.wakes:
             self.progress.warn(f"The results of {self.run.label} are not at home yet. {self._kept()}")
-        elif time.time() - lease.woken > _BETWEEN_STARTS:
+        elif time.time() > max(lease.woken + _BETWEEN_STARTS, lease.refused + _AFTER_A_REFUSAL):
             self._wake(provider, machine)
-        return self.last_seen._replace(state="COMPLETING", reason=ON_DISK)
+        return self.lease.last_seen._replace(state="COMPLETING", reason=ON_DISK)
 
     def _wake(self, provider: Provider, machine: Machine) -> None:
-        self.lease.woken = time.time()
-        self.ledger.save(self.lease)
+        """vast.ai queues a start that it refuses. That may stay: if nobody is there by then, the guard stops it."""
+        lease = self.lease
+        lease.woken = time.time()
+        self.ledger.save(lease)
         try:
             provider.start(machine.id)
         except HpckitError as error:
-            with suppress(HpckitError):  # vast.ai would start it whenever it can, with nobody there
-                provider.stop(machine.id)
-            self.lease.woken = 0
-            self.ledger.save(self.lease)
-            raise NotFetched(f"{self.lease.name} cannot be started now. {error}\n{self._kept()}") from None
-        self.progress.step("start", f"{self.lease.name} is starting again, to fetch {self.run.label}")
+            lease.woken, lease.refused = 0, time.time()
+            self.ledger.save(lease)
+            if isinstance(error, BadKey | NoCredit):
+                raise NotFetched(f"{lease.name} cannot be started. {error}\n{self._kept()}") from None
+            self.progress.warn(f"{lease.name} cannot be started now, so this waits. {error}\n{self._kept()}")
+        else:
+            self.progress.step("start", f"{lease.name} is starting again, to fetch {self.run.label}")
 
     def _kept(self) -> str:
         price = describe_dollars(self.lease.offer.disk_price)

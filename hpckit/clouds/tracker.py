@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from hpckit import caller
 from hpckit.clouds import machines, tasks
 from hpckit.clouds.base import BadKey, Machine, Provider
 from hpckit.clouds.choose import open_provider
@@ -34,11 +35,28 @@ class CloudTracker:
 
     def statuses(self, runs: Sequence[Run]) -> dict[str, Status]:
         self._listed.clear()
-        return {run.id: self._status(run)._replace(partition=run.experiment.partition) for run in runs}
+        known, failures = {}, []
+        for run in runs:  # one that cannot be fetched must not keep the others running
+            try:
+                known[run.id] = self._status(run)._replace(partition=run.experiment.partition)
+            except NotFetched as error:
+                failures.append(str(error))
+            if run.id not in known or known[run.id].finished:  # a fetch takes long, and machines stop meanwhile
+                self._listed.clear()
+        if failures:
+            raise NotFetched("\n".join(failures))
+        return known
 
     def cancel(self, runs: Sequence[Run]) -> None:
         """The next look at the machine passes it on, whichever command takes that."""
         for run in runs:
+            lease = lease_of(run)
+            if lease and lease.cloud.provider == "dstack" and run.experiment.results and lease.last_seen.started:
+                loss = f"dstack gives {run.label} 10 seconds to push its results, and what is not up by then is lost."
+                if not caller.is_interactive():
+                    self.progress.warn(loss)
+                elif not self.progress.confirm(f"{loss} Cancel it?"):
+                    raise HpckitError(f"{run.label} was not cancelled.")
             (run.dir / CANCEL_NAME).touch()
 
     def release(self, runs: Sequence[Run]) -> None:
@@ -48,7 +66,7 @@ class CloudTracker:
         with self.ledger.turn(run.record["uuid"]) as is_mine:
             run.reload()
             lease = lease_of(run)
-            last_seen = Status(**lease.status) if lease and lease.status else Status("CONFIGURING")
+            last_seen = lease.last_seen if lease else Status("CONFIGURING")
             if not is_mine:
                 return last_seen._replace(state="COMPLETING") if last_seen.finished else last_seen
             if not lease or lease.phase != "launched" or not self.ledger.is_open(lease.label):
@@ -131,8 +149,8 @@ def _check_account(provider: Provider, lease: Lease) -> None:
     """To another account, any machine looks gone."""
     if provider.account != lease.account:
         raise BadKey(
-            f"{lease.name} was rented with another key, and this one does not show it. "
-            f"Use that key, or if the machine is gone: hpckit cloud reap {lease.run}"
+            f"{lease.name} was rented with another key or project, and this one does not show it. "
+            f"Use that one, or if the machine is gone: hpckit cloud reap {lease.run}"
         )
 
 

@@ -45,8 +45,8 @@ class Vast:
         storage, bid = disk * (given.get("storage_cost") or 0) / _HOURS_A_MONTH, None
         if self.cloud.interruptible:
             bid = self.cloud.bid or round(max(given["min_bid"] * _OVER_THE_LEAST_BID, 0.001), 4)
-        facts = [plain(given.get("geolocation") or "").strip(", "), f"reliability {given.get('reliability', 0):.3f}"]
-        facts += [f"{given.get('inet_down', 0):.0f} Mb/s", "interruptible" if bid else ""]
+        facts = [plain(given.get("geolocation") or "").strip(", "), f"reliability {given.get('reliability') or 0:.3f}"]
+        facts += [f"{given.get('inet_down') or 0:.0f} Mb/s", "interruptible" if bid else ""]
         return Offer(
             id=as_id(given["id"]),
             gpu=plain(given["gpu_name"]),

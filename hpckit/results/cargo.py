@@ -1,4 +1,4 @@
-"""What of a run's folder goes home from a rented machine. Nothing limits it, as what stays behind is destroyed."""
+"""The files to fetch from a rented machine. There is no limit, as what stays behind is destroyed."""
 
 import os
 import re
@@ -18,7 +18,8 @@ from hpckit.spec.project import RECORD_NAME, TREE_NAME
 
 _IN_A_TREE = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?{TREE_NAME}/(.*)", re.DOTALL)
 _STAYS = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?hpckit-(copy|keys|metrics-read|cancel)|{re.escape(RECORD_NAME)}")
-_SYSTEM = ("/usr", "/opt", "/proc", "/sys", "/dev", "/etc", "/lib")
+_SYSTEM = re.compile(r"/|/(usr|opt|proc|sys|etc|lib|dev(?!/shm/))(/.*)?", re.DOTALL)
+_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
 
 
 def so_far(run: Run, everything: bool) -> list[Item]:
@@ -47,13 +48,18 @@ def _walk(run: Run, path: Path, above: frozenset[str] = frozenset()) -> Iterator
         if path.is_symlink() and Path(real).is_relative_to(run.dir.resolve()):
             link = os.path.relpath(real, path.parent.resolve())
             yield Item(name, str(path), 0, link, link)
-        elif path.is_symlink() and (Path(real).is_relative_to(run.storage) or real.startswith(_SYSTEM) or real == "/"):
+        elif path.is_symlink() and (Path(real).is_relative_to(run.storage) or _SYSTEM.fullmatch(real)):
             return
         elif stat.S_ISREG((status := path.stat()).st_mode):
             yield Item(name, str(path), status.st_size, f"{status.st_size}-{int(status.st_mtime)}")
-        elif stat.S_ISDIR(status.st_mode) and real not in above and not (path / "pyvenv.cfg").exists():
-            for child in sorted(path.iterdir()):
-                yield from _walk(run, child, above | {real})
+        elif stat.S_ISDIR(status.st_mode) and real not in above:
+            for child in _without_a_venv(path, sorted(os.listdir(path))):
+                yield from _walk(run, path / child, above | {real})
+
+
+def _without_a_venv(folder: Path, names: list[str]) -> list[str]:
+    """Only its own parts: `python -m venv .` makes one of a folder that has results too."""
+    return [name for name in names if name not in _OF_A_VENV] if (folder / "pyvenv.cfg").exists() else names
 
 
 def gather(top: Path, since: float, into: Path, besides: Path | None = None) -> None:
@@ -61,20 +67,21 @@ def gather(top: Path, since: float, into: Path, besides: Path | None = None) -> 
     for parent, folders, files in os.walk(top):
         is_cache = parent == str(top) and besides
         folders[:] = [name for name in folders if Path(parent, name) != besides and not (is_cache and name[0] == ".")]
-        folders[:] = [
-            name for name in folders if name != "__pycache__" and not Path(parent, name, "pyvenv.cfg").exists()
-        ]
-        for file in (Path(parent, name) for name in files):
+        folders[:] = [name for name in _without_a_venv(Path(parent), folders) if name != "__pycache__"]
+        for file in (Path(parent, name) for name in _without_a_venv(Path(parent), files)):
             target = into / file.relative_to(top)
-            if stat.S_ISREG((status := file.lstat()).st_mode) and status.st_ctime >= since and not target.exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    os.link(file, target)
-                except OSError:
-                    shutil.move(file, target)
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := file.lstat()).st_mode) and status.st_ctime >= since and not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    try:
+                        os.link(file, target)
+                    except OSError:
+                        shutil.move(file, target)
 
 
 def is_all_in_the_results(store: Store, run: Run) -> bool:
     """Results leave out some things, such as what a link leads to."""
-    results = {item.path for item in bundle(store, run)}
+    from hpckit.results.repository import Repository
+
+    results = {item.path for item in bundle(store, run) if Repository.takes(item.path)}
     return all(item.path in results or Path(item.path).name.startswith("hpckit-") for item in _walk(run, run.dir))

@@ -46,6 +46,13 @@ class Entry(NamedTuple):
     uuid: str  # its start
 
 
+class Manifest(NamedTuple):
+    uuid: str
+    commit: str  # that has all the files
+    state: str | None
+    items: list[Item]
+
+
 class Repository:
     def __init__(self, name: str, token: str | None) -> None:
         hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
@@ -89,11 +96,15 @@ class Repository:
             found |= {by_manifest[item.path] for item in listed}
         return found
 
-    def manifest(self, entry: Entry) -> dict[str, Any]:
-        manifest = dict(json.loads(self._remote.read("main", f"{entry.path}/{MANIFEST_NAME}")))
-        if manifest["format"] > FORMAT:
-            raise InputError(f"{entry.id} was pushed by a later hpckit. Upgrade to pull it.")
-        return manifest
+    def manifest(self, entry: Entry) -> Manifest:
+        try:
+            stored = dict(json.loads(self._remote.read("main", f"{entry.path}/{MANIFEST_NAME}")))
+            if stored["format"] > FORMAT:
+                raise InputError(f"{entry.id} was pushed by a later hpckit. Upgrade to pull it.")
+            items = [Item(str(f["path"]), "", int(f["size"]), str(f["sha256"]), f["link"]) for f in stored["files"]]
+            return Manifest(stored["uuid"], stored["commit"], stored.get("state"), items)
+        except (ValueError, KeyError, TypeError):
+            raise HpckitError(f"The list of {entry.id}'s files on the Hub is damaged. Push it again.") from None
 
     def download(self, entry: Entry, commit: str, items: Sequence[Item], folder: Path, progress: Progress) -> None:
         done, total = 0, sum(item.size for item in items)

@@ -20,14 +20,23 @@ def dstack(user, server):
     stand_in.close()
 
 
-def test_a_cancelled_tasks_results_come_through_the_hub(user, dstack):
-    run = submit(user, dstack, WAITS + "results: {push: ada/r}\n")
-    assert (dstack.task["max_duration"], TOKEN in json.dumps(dstack.task)) == ("25200s", False)
-    until(lambda: "begun" in user.hpckit("logs").stdout)
-    assert "cannot log in" in user.refused("attach")
-    assert user.json("cancel", "job")[0]["state"] == "CANCELLED"
+def test_a_task_ends_and_pushes_well_before_dstack_would_kill_it(user, dstack):
+    run = submit(user, dstack, WAITS + "results: {push: ada/r}\n", "--max-cost", "0.1245")
+    assert (dstack.task["max_duration"], TOKEN in json.dumps(dstack.task)) == ("640s", False)
+    assert user.ended(run)["cause"] == "rental_limit"
     assert is_at_home(run)
     assert "Nothing is being billed" in user.hpckit("cloud", "cost").stdout
+
+
+def test_a_cancel_says_what_it_may_lose(user, dstack):
+    submit(user, dstack, WAITS + "results: {push: ada/r}\n")
+    until(lambda: "begun" in user.hpckit("logs").stdout)
+    assert "cannot log in" in user.refused("attach")
+    elsewhere = user.hpckit("ps", env={"DSTACK_PROJECT": "another"})
+    assert ("RUNNING" in elsewhere.stdout, "another key or project" in elsewhere.stderr) == (True, True)
+    done = user.hpckit("cancel", "job")
+    assert "CANCELLED" in done.stdout
+    assert all(words in done.stderr for words in ("10 seconds to push", "only the log is left"))
 
 
 def test_torchrun_spans_its_nodes(user, dstack):

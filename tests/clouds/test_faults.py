@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,8 @@ def test_refusals_are_told_apart(user, vast, runpod):
     assert "has no credit" in failure(user, runpod)
     runpod.on(runpod.create, problem(400, "There are no longer any instances available"), times=2)
     assert "has no capacity left" in failure(user, runpod)
+    runpod.on(runpod.create, problem(403, "forbidden"), times=2)
+    assert "Use one that may write" in failure(user, runpod)
     runpod.on("GET", (200, {"data": []}))
     assert "reply cannot be read" in failure(user, runpod)
     for provider in (vast, runpod):
@@ -207,3 +210,29 @@ def test_two_commands_fetch_at_once(user, vast):
     assert len(vast.calls("DELETE")) == 1
     assert Path(run["log"]).read_text() == "begun\n"
     assert_all_is_well(user, vast, run)
+
+
+def test_ctrl_c_during_the_gpu_check_rents_no_other(user, vast):
+    vast.faults = ["slow_gpu"]
+    user.write({"exp.yaml": QUICK})
+    process = user.start("hpckit", "submit", "-p", "vast")
+    until(lambda: vast.rented and (vast.only.box.workspace / ".checking").exists())
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    assert (process.returncode, len(vast.made), vast.rented) == (130, 1, [])
+
+
+def test_a_machine_that_is_billed_above_its_offer_is_given_back(user, runpod):
+    runpod.faults = ["dearer"]
+    user.write({"exp.yaml": QUICK})
+    assert "above its offer" in user.hpckit("submit", "-p", "runpod", "--wait").stderr
+    assert_all_is_well(user, runpod, user.json("show"))
+
+
+def test_a_broken_machine_that_is_past_its_time_is_stopped_from_home(user, runpod):
+    submit(user, runpod, WAITS)
+    on_its_disk(runpod.only, "job.json").write_text("")
+    (lease,) = user.storage.glob("cloud/open/*.json")
+    lease.write_text(json.dumps(json.loads(lease.read_text()) | {"ordered": 1e9}))
+    user.call("hpckit", "ps")
+    assert runpod.only.state == "stopped"

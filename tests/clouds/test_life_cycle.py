@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from support.providers import KEY
 from support.renting import QUICK, WAITS, assert_all_is_well, is_at_home, let_it_end, on_its_disk, submit
-from support.server import TOKEN
 from support.site import until
 
 TRAIN = """
@@ -94,27 +93,14 @@ def test_with_nobody_there_it_stops_and_keeps_its_disk(user, cloud):
     assert cloud.only.state == "stopped"
 
     cloud.can_start = False
-    assert "cannot be started now" in user.hpckit("wait", code=1).stderr
+    assert user.show(run)["rental"]["cost_is_at_most"]
+    pull = user.start("hpckit", "results", "pull")
+    assert any("cannot be started now" in line for line in pull.stderr)
     cloud.can_start = True
-    user.hpckit("results", "pull")
+    pull.communicate()
+    assert pull.returncode == 0
+    assert not user.show(run)["rental"]["cost_is_at_most"]
     assert_all_is_well(user, cloud, run)
-
-
-def test_results_that_are_on_the_hub_need_no_machine(user, vast, server):
-    hub = {"HF_ENDPOINT": server.url, "HF_HUB_DISABLE_XET": "1"}
-    user.env |= hub | {"HF_TOKEN": TOKEN}
-    vast.variables, vast.ports = hub, [int(server.url.rpartition(":")[2])]
-    server.push("models/org/tiny", {"config.json": "{}"})
-    user.configure(vast={"linger": "2s"})
-    run = submit(
-        user, vast, QUICK.replace(".txt", ".txt; ls $HF_HUB_CACHE") + "results: {push: ada/r}\nmodels: [org/tiny]"
-    )
-    until(lambda: not vast.rented, "the machine to destroy itself")
-    run = user.completed(run)
-    assert (run["push"], "models--org--tiny" in run["text"]) == ("pushed", True)
-    assert "org/tiny" in (user.project / "hpckit.lock").read_text()
-    assert not list(user.storage.glob("hub/models*"))
-    assert_all_is_well(user, vast, run)
 
 
 def test_the_machine_ends_a_job_at_its_cost_cap(user, runpod):

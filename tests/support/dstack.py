@@ -2,11 +2,8 @@
 
 import json
 import shutil
-import signal
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import yaml
 
 from support.container import Container
@@ -26,7 +23,7 @@ class Dstack(Provider):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.env, self.tasks = {"DSTACK_TOKEN": "a-token-of-dstack"}, {}
+        self.env, self.tasks, self.stopped = {"DSTACK_TOKEN": "a-token-of-dstack"}, {}, set()
 
     def answer(self, method, url, key, body):
         words, folder, variables = body
@@ -37,17 +34,20 @@ class Dstack(Provider):
             return 200, [0, json.dumps({"offers": [offer | {"instance": {"name": "g2", "resources": resources}}]})]
         if words[0] == "apply":
             self._apply(Path(folder), yaml.safe_load(Path(folder, words[2]).read_text()), variables)
-        elif words[0] == "stop":
-            for process in psutil.Process(self.tasks[words[1]][0].process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    if process.cmdline()[-1:] == ["hpckit.api.task"]:
-                        process.send_signal(signal.SIGINT)
+        elif words[0] == "stop":  # the worst case: a real one gives the task 10 seconds
+            self.stopped.add(words[1])
+            for box in self.tasks[words[1]]:
+                box.stop()
         elif words[0] == "logs":
             return 200, [0, (self.tasks[words[1]][0].folder / "log").read_text().replace("\n", "\r\n")]
+        elif words[0] == "run" and variables.get("DSTACK_PROJECT"):
+            return 200, [1, f"Run {words[2]} not found"]
         elif words[0] == "run":
             codes = [box.workspace / "exit" for box in self.tasks[words[2]]]
             status = "done" if all(code.exists() for code in codes) else "running"
-            return 200, [0, json.dumps({"run_spec": {"run_name": words[2]}, "status": status})]
+            run = {"run_spec": {"run_name": words[2]}, "status": status}
+            run |= {"status": "terminated", "termination_reason": "stopped_by_user"} if words[2] in self.stopped else {}
+            return 200, [0, json.dumps(run)]
         return 200, [0, "NAME NODES\npool 0..2"]
 
     def _apply(self, folder, task, variables):

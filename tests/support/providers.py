@@ -82,6 +82,8 @@ class Provider:
             machine.box = Container(self.folder / str(machine.id), label, working, self.python)
             if machine.fault == "bad_gpu":
                 machine.box.program("python", "#!/bin/sh\necho 'RuntimeError: CUDA error: illegal access'; exit 1\n")
+            if machine.fault == "slow_gpu":
+                machine.box.program("python", "#!/bin/sh\ntouch /workspace/.checking; exec sleep 999\n")
             self.made.append(machine)
             self.most_at_once = max(self.most_at_once, len(self.rented))
         return machine
@@ -281,6 +283,11 @@ class RunPod(Provider):
             "availability": "LOW",
         }
 
+    def _billed(self, machine):
+        gpu = machine.order.get("gpu", {})
+        listed = next((price for name, _, price in self._GPUS if name == gpu.get("id")), 0) * gpu.get("count", 0)
+        return listed * (2 if machine.fault == "dearer" else self.factor)
+
     def _shown(self, machine):
         status = {"loading": "PROVISIONING", "running": "RUNNING", "stopped": "EXITED"}[machine.state]
         direct = {"host": "127.0.0.1", "port": machine.port, "username": "root", "command": "ssh"}
@@ -295,7 +302,7 @@ class RunPod(Provider):
         pod |= {"disk": 40, "mounts": {}, "ports": ["22/tcp"], "env": {"TOKEN": "an-echoed-secret"}, "cloud": "SECURE"}
         pod |= dict.fromkeys(("registry", "dataCenterId", "cudaVersion", "template", "runtime", "startedAt"))
         pod |= {
-            "cost": 0.5,
+            "cost": self._billed(machine),
             "locked": False,
             "createdAt": "2026-01-01T00:00:00Z",
             "globalNetworking": {"enabled": False},
