@@ -32,4 +32,7 @@ class Exited(HpckitError):
 
 def explain_os_error(error: OSError) -> str:
     place = f"{error.filename2 or error.filename}: " if error.filename else ""
-    return f"{place}{error.strerror or error}. {_FIXES.get(error.errno or 0, '')}".strip()
+    fix = _FIXES.get(error.errno or 0, "")
+    if not place and error.errno == errno.ENOSPC:  # which may be the output's
+        fix = "Free some space."
+    return f"{place}{error.strerror or error}. {fix}".strip()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def write_atomically(path: Path, text: str | bytes, mode: int = 0o666, is_durable: bool = False) -> None:
@@ -17,9 +18,22 @@ def write_atomically(path: Path, text: str | bytes, mode: int = 0o666, is_durabl
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(draft, path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
+    except BaseException as error:
+        with suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError):  # the draft's name would mean nothing, and a failed write has none
+            error.filename, error.filename2 = str(path), None
         raise
+
+
+def read_json(path: Path, *keys: str) -> dict[str, Any] | None:
+    """For a cache or a note. None if it is missing or damaged, or lacks one of the keys."""
+    import json
+
+    with suppress(OSError, ValueError):
+        if isinstance(stored := json.loads(path.read_bytes()), dict) and stored.keys() >= set(keys):
+            return stored
+    return None
 
 
 def cache_folder() -> Path:

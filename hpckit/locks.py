@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hpckit.files import short_hash
+
 
 @contextmanager
 def exclusive(path: Path, on_wait: Callable[[], None]) -> Iterator[int]:
@@ -43,3 +45,8 @@ def is_free(path: Path) -> bool:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
+
+
+def turn_file(storage: Path, subject: str) -> Path:
+    """For taking turns at something that has no file of its own to lock."""
+    return storage / "cache" / "locks" / short_hash(subject)

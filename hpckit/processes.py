@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hpckit.escapes import without_escapes
+
 _KEPT_LINES = 5000
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Finished(NamedTuple):
@@ -19,7 +20,12 @@ class Finished(NamedTuple):
     lines: list[str]  # the last ones
 
     def tail(self, count: int = 15) -> str:
-        return "\n".join(f"  | {line}" for line in [line for line in self.lines if line.strip()][-count:])
+        return quoted(self.lines, count)
+
+
+def quoted(lines: Sequence[str], count: int = 15) -> str:
+    """The last of a tool's lines, to go under a message."""
+    return "\n".join(f"  | {without_escapes(line)}" for line in [line for line in lines if line.strip()][-count:])
 
 
 def run_tool(
@@ -43,7 +49,7 @@ def run_tool(
     ) as process:
         try:
             for line in process.stdout or ():
-                lines.append(without_passwords(_ESCAPES.sub("", line.rstrip())))
+                lines.append(without_passwords(without_escapes(line.rstrip())))
                 on_line(lines[-1])
         except BaseException:
             with suppress(OSError):

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*\x07?)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from hpckit.escapes import without_escapes
+
 _RANK = re.compile(r"(?: *([0-9]+): )?(?:\[(?:rank|default)([0-9]+)\]: ?)*")  # of `srun --label`, and of torch
 _ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\).{0,1000}?rank\s*: ([0-9]+)", re.DOTALL)
 _FIRST_RANK = re.compile(r"hpckit: rank ([0-9]+) exited with code")
@@ -76,7 +77,7 @@ class _Traceback:
 
 def find_failure(log: str, exit_code: int | None) -> Failure:
     log = re.sub(r"are unknown:\s+", "are unknown: ", log)  # Lmod wraps its message to the terminal's width
-    lines = [_ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2][:2000])[:_LONGEST_LINE] for line in log.split("\n")]
+    lines = [without_escapes(line.rstrip("\r").rpartition("\r")[2][:2000])[:_LONGEST_LINE] for line in log.split("\n")]
     # hpckit's launcher names the rank at fault. What the others and the launcher said is only the aftermath.
     rank = next(iter(_FIRST_RANK.findall(log)[-1:]), None)
     own = [line for line in lines if line.startswith(f"[rank{rank}]:")]

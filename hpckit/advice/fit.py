@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from hpckit.advice import constraints
-from hpckit.advice.wording import Change, amount, choices, describe_limit, listed
+from hpckit.advice.wording import Change, amount, choices, describe_limit
 from hpckit.slurm.cluster import Cluster, Shape
 from hpckit.slurm.limits import Limit
 from hpckit.slurm.partitions import Partition
 from hpckit.slurm.records import names
 from hpckit.slurm.request import Request
 from hpckit.spec.problems import did_you_mean
+from hpckit.spec.units import listed
 
 _KEYS = {"cpu": "cpus", "mem": "mem", "node": "nodes", "time": "time", "gres/gpu": "gpus"}
 _NOT_PER_NODE = {
@@ -139,7 +140,7 @@ def _no_such_gpu(kind: str, number: int, place: str, shapes: Sequence[Shape]) ->
     if not any(kinds):
         return Obstacle("gpus", f"the GPUs of {place} have no type in Slurm.", Change("gpus", number))
     guess = next((name for name in kinds if kind.lower() in name.lower()), None) or did_you_mean(kind, kinds)
-    text = f"{place} has no {kind} GPUs, only {listed(filter(None, kinds))}."
+    text = f"{place} has no {kind} GPUs, only {listed(filter(None, kinds), 8)}."
     other = guess or kinds[-1]
     return Obstacle(
         "gpus", text, Change("gpus", f"{other}:{min(number, max(_gpus(shape, other) for shape in shapes))}")
@@ -183,7 +184,7 @@ def _permissions(request: Request, partition: Partition, cluster: Cluster) -> It
     other_account = Change("account", did_you_mean(request.account or "", mine) or mine[0]) if mine else None
     association = cluster.association(request.account, partition)
     if association is None:
-        known = listed(row["Account"] for row in cluster.associations)
+        known = listed((row["Account"] for row in cluster.associations), 8)
         text = f"you cannot use {f'account {request.account}' if request.account else 'your default account'} here."
         if request.account and request.account.lower() not in (row["Account"] for row in cluster.associations):
             yield Obstacle("account", f"you have no account {request.account}, only {known}.", other_account)
@@ -199,7 +200,7 @@ def _permissions(request: Request, partition: Partition, cluster: Cluster) -> It
     other_qos = Change("qos", did_you_mean(request.qos or "", usable) or usable[0]) if usable else None
     qos = cluster.qos(request.account, request.qos, partition)
     if request.qos and request.qos.lower() not in allowed and (cluster.enforces("qos") or not qos):
-        text = f"account {association['Account']} has no QOS {request.qos}, only {listed(allowed)}."
+        text = f"account {association['Account']} has no QOS {request.qos}, only {listed(allowed, 8)}."
         yield Obstacle("qos", text, other_qos)
     elif qos and not partition.allows("Qos", qos["Name"]):
         yield Obstacle("qos", f"partition {partition.name} is closed to QOS {qos['Name']}.", other_qos, "policy")

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable
 
 from hpckit.advice.explanation import Explanation
+from hpckit.escapes import printable
 from hpckit.runs.journal import Entry
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -29,15 +30,14 @@ def _explain_sweep(sweep: Run, status: Status) -> Explanation | None:
             message = f"The first trials of {sweep.label} all failed before reporting {trials.metric.name}{stopped}."
             return Explanation("trials_failed", message, f"hpckit why {shlex.quote(f'{sweep.label}.0')}")
         first = Trial(trials, next(n for n in trials.journal.trials if trials.state(n) in ("COMPLETED", "TIMEOUT")))
-        seen = ", ".join(list(Metrics(first).update(has_ended=True).all())[:10]) or "none"
+        seen = printable(", ".join(list(Metrics(first).update(has_ended=True).all())[:10])) or "none"
         message = f"No trial of {sweep.label} has reported {trials.metric.name}{stopped}. {first.label} has: {seen}."
         advice = f"read `hpckit logs {shlex.quote(first.label)}`, correct `metric`, and submit the sweep again"
         return Explanation("metric_missing", message, advice)
     if status.reason == "TrialsLeft":
         message = f"The jobs of {sweep.label} ended before all of its trials had. What has finished is kept."
         return Explanation("trials_left", message, f"hpckit rerun {name} --resume")
-    if status.reason == "TrialsFailed":
-        failures = trials.failures()
+    if status.reason == "TrialsFailed" and (failures := trials.failures()):
         first_id = shlex.quote(f"{sweep.label}.{failures[0]}")
         message = f"Of {plural(trials.spec.size, 'trial')} of {sweep.label}, {len(failures):,} failed."
         return Explanation("trials_failed", message, f"hpckit why {first_id}, then: hpckit rerun {name} --failed")

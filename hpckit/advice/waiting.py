@@ -1,4 +1,4 @@
-"""Why a job waits. Slurm has about 200 reasons, in a dozen families."""
+"""Why a job waits."""
 
 import re
 import time

@@ -1,12 +1,12 @@
 """Amounts and settings, spelled for a message."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from hpckit.script.directives import slurm_memory, slurm_time
 from hpckit.slurm.limits import Limit
 from hpckit.spec.problems import did_you_mean
-from hpckit.spec.units import describe_bytes, describe_duration, plural
+from hpckit.spec.units import describe_bytes, describe_duration, listed, plural
 
 _SCOPES = {"PerNode": "on a node", "PU": "for each user", "PA": "for each account"}
 _HAS_FLAG = {"time": "--time", "gpus": "--gpu", "cpus": "--cpus", "mem": "--mem", "nodes": "--nodes", "partition": "-p"}
@@ -73,12 +73,7 @@ def describe_limit(limit: Limit) -> str:
     return f"{limit.owner} {'needs at least' if column == 'MinTRES' else 'allows'} {size} {scope}"
 
 
-def listed(words: Iterable[str], most: int = 8) -> str:
-    unique = list(dict.fromkeys(words))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
-
-
 def choices(word: str, known: Collection[str]) -> str:
     """The nearest of the known words, and all of them."""
     guess = did_you_mean(word, known)
-    return (f"Did you mean {guess}? " if guess else "") + f"There are: {listed(known) or 'none'}."
+    return (f"Did you mean {guess}? " if guess else "") + f"There are: {listed(known, 8) or 'none'}."

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from hpckit.advice import programs, storage
@@ -13,14 +12,12 @@ from hpckit.api.drafts import Draft
 from hpckit.runs.batch import ANY, Batch, log_path
 from hpckit.runs.store import Warn
 from hpckit.slurm.request import read_request
-from hpckit.slurm.sbatch import Trial
+from hpckit.slurm.sbatch import Rehearsal
 from hpckit.slurm.site import makes_log_folders
 from hpckit.spec import sbatch_options
 from hpckit.spec.experiment import Experiment, resolve_path
-from hpckit.spec.outcomes import FROM_THE_ENVIRONMENT, repository
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
-from hpckit.spec.secrets import NO_TOKEN, hub_token, optional_secrets
 from hpckit.spec.units import describe_duration
 from hpckit.staging.listing import Listing
 
@@ -33,7 +30,7 @@ def check_files(draft: Draft, is_frozen: bool, problems: Problems) -> None:
     if not is_frozen and not experiment.prepare:  # which may make the script
         with problems.at(experiment.where("run")):
             programs.check_script(experiment, draft.source)
-    with problems.at(experiment.where("venv") or experiment.where("conda")):
+    with problems.at(experiment.where("venv", "conda")):
         programs.check_environment(experiment, draft.source, bool(experiment.modules or draft.site.modules))
 
 
@@ -73,7 +70,7 @@ def check_frozen(draft: Draft, listing: Listing, problems: Problems) -> None:
 
 
 def check_on_cluster(
-    draft: Draft, checker: Checker, try_out: Callable[[], Trial], problems: Problems, slots: int = 1
+    draft: Draft, checker: Checker, try_out: Callable[[], Rehearsal], problems: Problems, slots: int = 1
 ) -> None:
     """`slots` is how many of a sweep's trials share the job."""
     experiment = draft.experiment
@@ -142,23 +139,6 @@ def check_visible(draft: Draft, root: Path, problems: Problems, warn: Warn) -> N
                 where(experiment, key),
                 f"compute nodes have a {local} of their own, so they cannot see {path}. Move it.",
             )
-
-
-def ready_to_push(
-    experiment: Experiment, source: Source, secrets: dict[str, str], problems: Problems
-) -> tuple[Experiment, dict[str, str]]:
-    """The experiment with its repository named, and its secrets with the token."""
-    if not (target := experiment.results):
-        return experiment, secrets
-    given = optional_secrets(["HF_TOKEN", "HF_REPO"], source)
-    with problems.at(experiment.where("results")):
-        if target.push == FROM_THE_ENVIRONMENT:
-            if "HF_REPO" not in given:
-                raise BadValue("HF_REPO is not set. Export it, or write `results: {push: my-name/my-results}`.")
-            experiment = replace(experiment, results=target._replace(push=repository(given["HF_REPO"])))
-        if not hub_token(source):
-            raise BadValue(NO_TOKEN[0].lower() + NO_TOKEN[1:])
-    return experiment, secrets | {name: value for name, value in given.items() if name == "HF_TOKEN"}
 
 
 def check_folder_visible(folder: Path, problems: Problems) -> None:

@@ -7,14 +7,15 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hpckit.advice.shell_text import check_text
 from hpckit.api.describing import staged
-from hpckit.api.drafts import Draft, load_drafts
+from hpckit.api.drafts import load_experiment
 from hpckit.api.preparing import own_folder
 from hpckit.api.provisioning import Provisioner
-from hpckit.errors import InputError
-from hpckit.files import short_hash, write_atomically
+from hpckit.errors import HpckitError
+from hpckit.files import read_json, short_hash, write_atomically
 from hpckit.hub.pins import COMMIT
 from hpckit.progress import Progress
 from hpckit.runs.record import Provisions
@@ -22,28 +23,12 @@ from hpckit.runs.store import Store
 from hpckit.script.prepared import prepared_for, scripts_of_prepare
 from hpckit.script.quoting import word
 from hpckit.script.render import render_prepared
-from hpckit.spec.config import Config, load_config
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
 
 _LONGEST_JOB = 30 * 86400  # seconds, with its restarts
 _SLACK = 600  # seconds by which the clocks of two filesystems may differ
-
-
-def load_experiment(
-    file: Path, overrides: Overrides, progress: Progress, as_rendered: bool = False
-) -> tuple[Draft, Config]:
-    """`as_rendered` leaves out the user's own `defaults`, as a committed script does."""
-    problems = Problems()
-    config = load_config(problems)
-    if as_rendered:
-        config = config._replace(defaults=tuple(layer._replace(entries={}) for layer in config.defaults))
-    drafts = load_drafts([file], (), overrides, config, problems, progress)
-    problems.raise_if_any()
-    if drafts[0].existing:
-        raise InputError(f"{file}: expected an experiment file. Name the one that the script was rendered from.")
-    return drafts[0], config
 
 
 def prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Progress) -> Provisions | None:
@@ -56,7 +41,7 @@ def prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Progr
     provisioner = Provisioner(
         draft, config, find_secrets(experiment, source, problems, required=False), False, progress
     )
-    with problems.at(experiment.where("venv") or experiment.where("conda")):
+    with problems.at(experiment.where("venv", "conda")):
         provisioner.look()
     problems.raise_if_any()
     store = Store(config.storage)
@@ -77,8 +62,12 @@ def prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Progr
 def prepared_clones(store: Store) -> Iterator[tuple[Path, Provisions]]:
     """Those that still exist. What a clone had before counts for a while too, as a job may be running with it."""
     for entry in sorted(store.clones.glob("[!.]*")):
-        with suppress(OSError, ValueError):
-            content = json.loads(entry.read_bytes())
+        content: Any = read_json(entry, "file", "env", "hub", "folders")
+        if not content:
+            raise HpckitError(
+                f"{entry} is damaged, so nothing is removed. Delete it, and `hpckit prepare` your clones."
+            )
+        with suppress(OSError):
             prepared = os.stat(content["file"]).st_mtime
             if entry.stat().st_mtime > prepared - _SLACK or time.time() < prepared + _LONGEST_JOB:
                 yield Path(content["file"]), content

@@ -15,6 +15,7 @@ from hpckit.api.cloud_checks import (
     refuse_what_cannot_run,
     show_price,
 )
+from hpckit.api.destinations import ready_to_push
 from hpckit.api.drafts import Draft
 from hpckit.api.planning import Planner
 from hpckit.api.plans import Plan
@@ -98,7 +99,7 @@ class CloudPlanner(Planner):
         check_text(experiment, problems, self.progress.warn)
         with problems.at():
             secrets = find_secrets(experiment, draft.source, problems)
-            experiment, secrets = checking.ready_to_push(experiment, draft.source, secrets, problems)
+            experiment, secrets = ready_to_push(experiment, draft.source, secrets, problems)
         if experiment.time is None and not (experiment.requeue or experiment.sweep):  # else only the rental has one
             experiment = replace(experiment, time=quoting.default_time(experiment))
         draft = draft._replace(experiment=experiment, site=Site())
@@ -109,7 +110,7 @@ class CloudPlanner(Planner):
             there = plan._replace(draft=draft._replace(experiment=for_the_machine(experiment)))
             checking.check_files(there.draft, is_frozen, problems)
             if provisioner := self._provisioner(there):
-                with problems.at(experiment.where("venv") or experiment.where("conda")):
+                with problems.at(experiment.where("venv", "conda")):
                     provisioner.look()
         if experiment.sweep:
             from hpckit.api.sweeping import check_sweep

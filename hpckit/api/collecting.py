@@ -16,6 +16,7 @@ from hpckit.files import disk_usage, remove_tree
 from hpckit.hub import cache
 from hpckit.progress import Progress
 from hpckit.runs.record import Provisions
+from hpckit.runs.run import SCRIPT_NAME
 from hpckit.runs.store import Store, split_id
 from hpckit.spec.config import valid_config
 from hpckit.spec.project import RECORD_NAME
@@ -60,23 +61,25 @@ class _Survey:
         self.store, self.hub, self.cutoff = store, hub, cutoff
         self.needed: dict[Path, str] = {}
         self.code_used: dict[Path, tuple[float, str]] = {}
-        ids = [run_id for run_id in store.ids() if (store.runs / run_id / RECORD_NAME).exists()]
-        runs = store.load(ids, progress.warn)
-        if len(runs) < len(ids):
-            raise HpckitError("What that run needs cannot be told, so nothing is removed. Delete its folder first.")
-        known = tracking.statuses(store, runs, progress)
+        self.scripts: dict[str, str] = {}  # of runs with no record, whose jobs may be queued all the same
+        unseen = set(store.ids())
         for file, provisions in prepared_clones(store):
             self._need(provisions, f"prepared in {file.parent.parent}")
-        for run in runs:
-            status, code = known[run.id], run.record["code"]
-            if code:
+        for run, status in tracking.list_runs(store, True, progress):
+            unseen.discard(run.id)
+            if code := run.code_dir:
                 use = (status.ended or run.record["created"], run.id)
-                self.code_used[store.code(code["snapshot"])] = max(
-                    use, self.code_used.get(store.code(code["snapshot"]), use)
-                )
+                self.code_used[code] = max(use, self.code_used.get(code, use))
             if not status.finished:
-                self.needed |= {store.code(code["snapshot"]): f"needed by {run.id}"} if code else {}
+                self.needed |= {code: f"needed by {run.id}"} if code else {}
                 self._need(run.record.get("provisions"), f"needed by {run.id}")
+        for folder in (store.runs / run_id for run_id in sorted(unseen)):
+            if (folder / RECORD_NAME).exists():
+                raise HpckitError(
+                    f"What {folder.name} needs cannot be told, so nothing is removed. Delete {folder} first."
+                )
+            with suppress(OSError):
+                self.scripts[folder.name] = (folder / SCRIPT_NAME).read_text(errors="replace")
 
     def _need(self, provisions: Provisions | None, reason: str) -> None:
         if not provisions:
@@ -128,9 +131,9 @@ class _Survey:
         return self._item(kind, name, folder, disk_usage(folder), folder.stat().st_mtime)
 
     def _item(self, kind: str, name: str, path: Path, size: int, used: float) -> Item:
-        return Item(
-            kind, name, path, size, used, self.needed.get(path) or ("used lately" if used > self.cutoff else None)
-        )
+        named = (f"needed by {id_}" for id_, text in self.scripts.items() if f"{path.parent.name}/{path.name}" in text)
+        kept_for = self.needed.get(path) or next(named, None) or ("used lately" if used > self.cutoff else None)
+        return Item(kind, name, path, size, used, kept_for)
 
 
 def _is_shared(hub: Path) -> bool:

@@ -17,7 +17,7 @@ from hpckit.api.drafts import Draft, load_drafts
 from hpckit.api.planning import planner_for
 from hpckit.api.plans import Options, storage_in_use
 from hpckit.errors import HpckitError, InputError
-from hpckit.files import short_hash, write_atomically
+from hpckit.files import write_atomically
 from hpckit.progress import Progress
 from hpckit.runs.logs import last_text
 from hpckit.runs.record import Session
@@ -49,7 +49,7 @@ def open_sessions(store: Store, progress: Progress) -> dict[str, Run]:
 @contextmanager
 def only_one_starts(store: Store, name: str, progress: Progress) -> Iterator[None]:
     store.create()
-    turn = store.root / "cache" / "locks" / short_hash(f"session {name}")
+    turn = locks.turn_file(store.root, f"session {name}")
     with locks.exclusive(turn, lambda: progress.status("waiting for another `hpckit debug`")):
         yield
 

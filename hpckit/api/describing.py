@@ -15,7 +15,6 @@ from hpckit.runs.outputs import outputs
 from hpckit.runs.record import Code, Provisions
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
-from hpckit.runs.store import Store
 from hpckit.spec.units import plural
 
 if TYPE_CHECKING:
@@ -97,19 +96,16 @@ def push_state(run: Run, status: Status) -> str | None:
     return "pushed" if run.events().get("pushed") else "due"
 
 
-def describe_fully(store: Store, run: Run, status: Status) -> dict[str, Any]:
+def describe_fully(run: Run, status: Status) -> dict[str, Any]:
     """With what is too costly to find for every run in a list."""
-    code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
+    code = run.code_dir
     found = [str(path) for path in islice(outputs(run, code), MOST_OUTPUTS)]
-    if run.is_sweep:
-        from hpckit.api.sweeping import describe_trials
     return (
         describe(run, status)
         | {"code": str(code) if code else None, "outputs": found}
-        | describe_provisions(store.root, run.record.get("provisions"))
+        | describe_provisions(run.storage, run.record.get("provisions"))
         | _efficiency(run, status)
         | {"wandb_sync": _wandb_sync(run)}
-        | (describe_trials(run, status) if run.is_sweep else {})
     )
 
 

@@ -12,7 +12,7 @@ from hpckit.runs.run import Run
 from hpckit.script.directives import as_directives, options_for
 from hpckit.slurm.request import Options
 from hpckit.spec import load
-from hpckit.spec.config import Config, site_settings
+from hpckit.spec.config import Config, load_config, site_settings
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
@@ -128,3 +128,18 @@ def _refuse_assignments(overrides: Overrides) -> None:
         raise InputError("--sweep: an sbatch script has no vars. Use its own --array, or an experiment file.")
     if overrides.assignments:
         raise InputError("-s: an sbatch script has no vars. Export the variable, or pass it after `--`.")
+
+
+def load_experiment(
+    file: Path, overrides: Overrides, progress: Progress, as_rendered: bool = False
+) -> tuple[Draft, Config]:
+    """`as_rendered` leaves out the user's own `defaults`, as a committed script does."""
+    problems = Problems()
+    config = load_config(problems)
+    if as_rendered:
+        config = config._replace(defaults=tuple(layer._replace(entries={}) for layer in config.defaults))
+    drafts = load_drafts([file], (), overrides, config, problems, progress)
+    problems.raise_if_any()
+    if drafts[0].existing:
+        raise InputError(f"{file}: expected an experiment file. Name the one that the script was rendered from.")
+    return drafts[0], config

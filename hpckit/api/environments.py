@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpckit.api.clones import load_experiment
-from hpckit.api.drafts import Draft
+from hpckit.api.drafts import Draft, load_experiment
 from hpckit.api.provisioning import builder_for
 from hpckit.environments.recipes import Builder, recipe_for
 from hpckit.environments.shelf import BuiltEnv, Shelf
@@ -68,7 +67,7 @@ def _open(
         _of_its_own(typed, overrides) if _is_environment(typed) else load_experiment(Path(typed), overrides, progress)
     )
     experiment = draft.experiment
-    with problems.at(experiment.where("venv") or experiment.where("conda")):
+    with problems.at(experiment.where("venv", "conda")):
         if recipe := recipe_for(experiment, draft.source.folder, prefers_shipped=typed in SHIPPED):
             builder = builder_for(draft, recipe, config, progress)
     problems.raise_if_any()

@@ -42,7 +42,7 @@ def explain(typed: str | None, progress: Progress) -> tuple[Subject, Explanation
 
 
 def explain_run(run: Run, status: Status, ask_slurm: bool = True) -> Explanation:
-    """Slurm knows only the job that a trial shared."""
+    """For a trial, Slurm is not asked: it knows only the job that the trial shared."""
     return explain_as_a_part(run, status, lambda: _explain_job(run, status, ask_slurm and not run.sweep))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpckit.api.clones import load_experiment
+from hpckit.api.drafts import load_experiment
 from hpckit.errors import InputError
 from hpckit.files import for_display
 from hpckit.hub import cache

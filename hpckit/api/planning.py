@@ -12,6 +12,7 @@ from hpckit.advice.check import Checker, lasting_refusal
 from hpckit.advice.shell_text import check_text
 from hpckit.api import checking
 from hpckit.api.describing import describe_code, staged
+from hpckit.api.destinations import ready_to_push
 from hpckit.api.drafts import Draft, load_drafts
 from hpckit.api.plans import Options, Plan
 from hpckit.clouds.choose import cloud_named
@@ -30,8 +31,9 @@ from hpckit.spec.load import Overrides
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
 from hpckit.spec.site import Site
+from hpckit.spec.units import listed
 from hpckit.staging import code as staging
-from hpckit.staging.gaps import describe_gaps, some
+from hpckit.staging.gaps import describe_gaps
 from hpckit.staging.inputs import input_paths
 from hpckit.staging.listing import Listing
 
@@ -77,7 +79,7 @@ class Planner:
         provisioners = {index: self._provisioner(plans[index]) for index in to_freeze}
         for index, provisioner in provisioners.items():
             experiment = drafts[index].experiment
-            with self.problems.at(experiment.where("venv") or experiment.where("conda")):
+            with self.problems.at(experiment.where("venv", "conda")):
                 if provisioner:
                     provisioner.look()
         # Staging can take long, so every check that can comes before it. It changes the project, which is listed after.
@@ -114,7 +116,7 @@ class Planner:
     def plan_session(self, draft: Draft, session: Session) -> Plan:
         plan = self._check(draft, is_frozen=True)
         if provisioner := self._provisioner(plan):
-            with self.problems.at(draft.experiment.where("venv") or draft.experiment.where("conda")):
+            with self.problems.at(draft.experiment.where("venv", "conda")):
                 provisioner.look()
         if plan.scheduler.name != LOCAL and self.options.check and not self._nodes_are_here():
             checking.check_folder_visible(draft.source.folder, self.problems)
@@ -166,7 +168,7 @@ class Planner:
                 self.progress.warn("`pip` counts only on a cloud. Here the job has your Python as it is.")
             with problems.at():
                 secrets = find_secrets(experiment, draft.source, problems)
-                experiment, secrets = checking.ready_to_push(experiment, draft.source, secrets, problems)
+                experiment, secrets = ready_to_push(experiment, draft.source, secrets, problems)
         name = LOCAL
         with problems.at(checking.where(experiment, "partition")):
             name = choose.name_for(experiment.partition)
@@ -221,7 +223,7 @@ class Planner:
     def _freeze(self, plan: Plan, listing: Listing, secrets: dict[str, str]) -> Code:
         experiment, source, dry_run = plan.draft.experiment, plan.draft.source, self.options.dry_run
         code = staging.freeze(experiment, listing, self.store, secrets, dry_run, self.progress.warn)
-        live = f"; read live: {some(sorted(listing.inputs))}" if listing.inputs else ""
+        live = f"; read live: {listed(sorted(listing.inputs))}" if listing.inputs else ""
         self.progress.step("code", f"{describe_code(code)}, {'to be frozen' if dry_run else 'frozen'}{live}")
         for gap in describe_gaps(experiment, source, listing, code["private"]):
             self.progress.warn(gap)

@@ -1,10 +1,8 @@
-"""Pushing results to the Hub: on request, from the job itself, or afterwards for a job that had no internet."""
+"""Pushing results to the Hub: on request, or afterwards for a job that had no internet."""
 
 import json
 import os
 import shlex
-import signal
-import sys
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
@@ -14,8 +12,7 @@ from typing import Any, NamedTuple
 
 from hpckit import locks
 from hpckit.api.describing import describe_code, push_state
-from hpckit.errors import HpckitError, InputError, explain_os_error
-from hpckit.hub.remote import Unreachable
+from hpckit.errors import InputError, explain_os_error
 from hpckit.progress import Progress
 from hpckit.results.bundle import Item, bundle, items_under
 from hpckit.results.landing import INCOMPLETE_NAME
@@ -23,16 +20,12 @@ from hpckit.results.screening import Screen
 from hpckit.runs.events import note
 from hpckit.runs.run import Run, this_host
 from hpckit.runs.status import Status
-from hpckit.runs.store import Store
-from hpckit.slurm import jobs
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.outcomes import Results
 from hpckit.spec.project import RECORD_NAME, Source, locate
 from hpckit.spec.secrets import NO_TOKEN, hub_token, likely_secrets, optional_secrets, secret_names
+from hpckit.spec.units import listed
 from hpckit.spec.values import name_from
-from hpckit.staging.gaps import some
-
-_TIME_TO_TIDY_UP = 20  # seconds
 
 
 class Pushed(NamedTuple):
@@ -44,19 +37,19 @@ class Pushed(NamedTuple):
     left_out: list[str]  # as they hold a secret
 
 
-def push_run(store: Store, run: Run, status: Status, target: Results, progress: Progress) -> Pushed:
+def push_run(run: Run, status: Status, target: Results, progress: Progress) -> Pushed:
     if not status.finished:
         raise InputError(
             f"{run.label} is still {status.state}, and its files may change. First: hpckit wait {run.label}"
         )
     facts = {"id": run.id, "uuid": run.record["uuid"], "created": run.record["created"], "state": status.state}
     with locks.exclusive(
-        store.root / "cache" / "locks" / f"push-{run.record['uuid']}",
+        locks.turn_file(run.storage, f"push {run.record['uuid']}"),
         lambda: progress.status("waiting for another push"),
     ):
-        items = bundle(store, run)
+        items = bundle(run)
         pushed = _push(
-            facts, items, _card(run, status), run.source, run.experiment, target, store.root / "cache", progress
+            facts, items, _card(run, status), run.source, run.experiment, target, run.storage / "cache", progress
         )
     with suppress(OSError):
         if target.push == (run.experiment.results or target).push:
@@ -81,12 +74,12 @@ def push_folder(folder: Path, target: Results, progress: Progress) -> Pushed:
     return _push(facts, items, f"# {facts['id']}\n", locate(Path.cwd()), experiment, target, None, progress)
 
 
-def push_what_is_due(store: Store, runs: Sequence[Run], known: Mapping[str, Status], progress: Progress) -> None:
+def push_what_is_due(runs: Sequence[Run], known: Mapping[str, Status], progress: Progress) -> None:
     """A failure changes nothing about the run, so it is only a warning."""
     for run in runs:
         if (target := run.experiment.results) and push_state(run, known[run.id]) == "due":
             try:
-                progress.step("push", f"{run.label} is at {push_run(store, run, known[run.id], target, progress).url}")
+                progress.step("push", f"{run.label} is at {push_run(run, known[run.id], target, progress).url}")
             except Exception as error:  # the Hub's client has many kinds
                 cause = explain_os_error(error) if isinstance(error, OSError) else error
                 progress.warn(
@@ -117,7 +110,7 @@ def _push(
             f"{target.push} exists already, and stays {'private' if is_private else 'public, for anybody to read'}."
         )
     if refused := [item.path for item in items if not repository.takes(item.path)]:
-        progress.warn(f"Left out, as the Hub takes no such path: {some(refused)}.")
+        progress.warn(f"Left out, as the Hub takes no such path: {listed(refused)}.")
         items = [item for item in items if repository.takes(item.path)]
     screen, clean, left_out = Screen(likely_secrets(source, {**declared, "HF_TOKEN": token}, experiment)), [], []
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -135,7 +128,7 @@ def _push(
             else:
                 left_out.append(item.path)
         if left_out:
-            progress.warn(f"Left out, for holding a secret: {some(left_out)}.")
+            progress.warn(f"Left out, for holding a secret: {listed(left_out)}.")
         entry = repository.upload(facts, clean, screen.mask_text(card), progress)
     return Pushed(facts["id"], target.push, repository.url(entry), len(clean), sum(i.size for i in clean), left_out)
 
@@ -153,33 +146,3 @@ def _card(run: Run, status: Status) -> str:
     block = "\n".join(f"    {part}" for line in (run.id, "", *lines) for part in line.splitlines() or [""])
     legend = "`work/` has the outputs, and the `hpckit-` files the log, script, settings and metrics."
     return f"# Results of a run\n\n{block}\n\n{legend}\n"
-
-
-class _Log:
-    """The `Progress` of a push from inside the job. Until the end it writes nothing, as the log is being uploaded."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def warn(self, text: str) -> None:
-        self.lines.append(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *_: None
-
-
-def main(folder: str) -> None:
-    """At the end of a job."""
-    run, log = Run.load(Path(folder)), _Log()
-    os.environ.pop("HF_HUB_OFFLINE", None)
-    assert run.experiment.results
-    try:
-        # A job that ran into its limit would count as failed for those that wait for it.
-        if run.record["scheduler"] == "slurm" and (left := jobs.seconds_left(os.environ["SLURM_JOB_ID"])):
-            signal.alarm(max(1, left - _TIME_TO_TIDY_UP))
-        pushed = push_run(Store(run.storage), run, run.events().status(), run.experiment.results, log)
-        log.warn(f"the results are at {pushed.url}")
-    except (HpckitError, OSError) as error:
-        cause = "this node cannot reach the Hub" if isinstance(error, Unreachable) else str(error).rstrip(".")
-        log.warn(f"not pushed: {cause}. `hpckit wait` or `hpckit results pull` will do it.")
-    sys.stdout.write("".join(f"hpckit: {line}\n" for line in log.lines))

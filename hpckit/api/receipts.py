@@ -19,7 +19,7 @@ def settle(store: Store, request: str, progress: Progress) -> list[Run] | None:
     """
     store.withdraw_request(request)
     deadline = time.monotonic() + _PATIENCE
-    ids = [run.id for run in store.load(store.ids(), lambda _: None) if run.record.get("request") == request]
+    ids = [run.id for run in store.each(store.ids(), lambda _: None) if run.record.get("request") == request]
     while True:
         runs = store.load(ids, lambda _: None)
         known = tracking.statuses(store, runs, progress)

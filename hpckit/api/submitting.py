@@ -19,7 +19,6 @@ from hpckit.progress import Progress
 from hpckit.runs.batch import make_log_folders
 from hpckit.runs.record import FORMAT, Record
 from hpckit.runs.run import (
-    EVENTS_NAME,
     LOG_NAME,
     OWN_SCRIPT_NAME,
     SCRIPT_NAME,
@@ -158,13 +157,12 @@ def _scripts(plan: Plan, folder: Path, create: bool) -> dict[str, str]:
     if existing:
         command = [*existing.interpreter, str(folder / OWN_SCRIPT_NAME), *existing.batch["arguments"]]
         runtime = runtime_folder(plan.store.root, create)
-        wrapper = render_wrapper(folder, EVENTS_NAME, existing.batch, existing.header, command, runtime, plan.profiler)
+        wrapper = render_wrapper(folder, existing.batch, existing.header, command, runtime, plan.profiler)
         return {SCRIPT_NAME: wrapper}
     paths = RunPaths(
         id=folder.name,
         dir=folder,
         log=folder / LOG_NAME,
-        events_name=EVENTS_NAME,
         code=plan.store.code(plan.code["snapshot"]) if plan.code else None,
         runtime=runtime_folder(plan.store.root, create),
         project=_live_project(source.project),

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from hpckit.errors import InputError
 from hpckit.extras import need_package
 from hpckit.progress import Progress
 from hpckit.runs.record import Layout
-from hpckit.runs.run import Run
+from hpckit.runs.run import LOG_NAME, Run
 from hpckit.runs.status import FINISHED_STATES, Status
 from hpckit.runs.trials import Trial, Trials
 from hpckit.slurm import jobs
@@ -112,16 +112,21 @@ def to_repeat(sweep: Run, status: Status, failed: bool) -> list[int]:
     return numbers
 
 
-def describe_trials(sweep: Run, status: Status) -> dict[str, Any]:
+def describe_trials(trials: Trials, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
     from hpckit.results.metrics import latest
 
-    trials, rows = Trials(sweep, status), []
-    inner = Path(Trial(trials, 0).workdir).relative_to(trials.folder(0))
-    for index in range(trials.spec.size):
+    sweep, inner = trials.sweep, Path(Trial(trials, 0).workdir).relative_to(trials.folder(0))
+    for index in numbers:
         state, value, folder = trials.state(index), trials.value(index), trials.folder(index)
         value = latest(Trial(trials, index), has_ended=False) if state == "RUNNING" else value
         row: dict[str, Any] = {"id": f"{sweep.label}.{index}", "params": trials.params(index), "state": state}
         row["value"] = value if value is not None and math.isfinite(value) else None
-        rows.append(row | {"dir": str(folder), "workdir": f"{folder}/{inner}", "log": f"{folder}/{sweep.log.name}"})
+        yield row | {"dir": str(folder), "workdir": f"{folder}/{inner}", "log": f"{folder}/{LOG_NAME}"}
+
+
+def describe_sweep(trials: Trials) -> dict[str, Any]:
     best = trials.best()
-    return {"trials": rows, "best": None if best is None else rows[best]}
+    return {
+        "trials": describe_trials(trials, range(trials.spec.size)),
+        "best": None if best is None else next(describe_trials(trials, [best])),
+    }

@@ -1,6 +1,6 @@
 """Finding runs, and learning their states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hpckit.errors import InputError
 from hpckit.progress import Progress
@@ -54,18 +54,19 @@ def statuses(store: Store, runs: Sequence[Run], progress: Progress, wakes: bool 
     return known
 
 
-def with_trials(store: Store, runs: Sequence[Run], most: int | None, progress: Progress) -> list[Run]:
+def with_trials(
+    store: Store, runs: Sequence[Run], most: int | None, progress: Progress
+) -> Iterator[tuple[Run, Status]]:
     """In place of each sweep, its best trials that have started."""
-    known, found = statuses(store, runs, progress), list[Run]()
+    known = statuses(store, runs, progress)
     for run in runs:
         if not run.is_sweep:
-            found.append(run)
+            yield run, known[run.id]
             continue
-        trials = Trials(run, known[run.id])
-        found += (Trial(trials, number) for number in trials.ranked()[:most])
-        if most and (started := len(trials.ranked())) > most:
-            progress.warn(f"These are {most} of the {started:,} trials of {run.label}, the best first.")
-    return found
+        ranked = (trials := Trials(run, known[run.id])).ranked()
+        if most and len(ranked) > most:
+            progress.warn(f"These are {most} of the {len(ranked):,} trials of {run.label}, the best first.")
+        yield from ((trial, trial.status) for trial in (Trial(trials, number) for number in ranked[:most]))
 
 
 def _whole(runs: Sequence[Run]) -> list[Run]:
@@ -75,21 +76,30 @@ def _whole(runs: Sequence[Run]) -> list[Run]:
     )
 
 
-def list_runs(store: Store, everything: bool, progress: Progress) -> list[tuple[Run, Status]]:
-    """Oldest first: all runs, or those that are unfinished or among the last to end."""
-    marked = store.recent_ids()
-    runs = store.load(store.ids() if everything else marked, progress.warn)
-    known = statuses(store, runs, progress)
-    if any(store.root.glob("cloud/open/*.json")):
+def list_runs(store: Store, everything: bool, progress: Progress) -> Iterator[tuple[Run, Status]]:
+    """All runs, or those that are unfinished or among the last to end. In no order, and few at a time."""
+    marked, unfinished, ended = store.recent_ids(), [], []
+    for run in store.each(store.ids() if everything else marked, progress.warn):
+        if not (outcome := run.outcome):
+            unfinished.append(run)
+            continue
+        ended.append((outcome.ended or run.record["created"], run.record["created"], run.id))
+        if everything:
+            yield run, outcome
+    known = statuses(store, unfinished, progress)
+    if store.has_rentals():
         from hpckit.clouds.tracker import CloudTracker
 
         CloudTracker(store, progress).end_leftovers()
-    ended = sorted((run for run in runs if run.outcome), key=lambda run: known[run.id].ended or run.record["created"])
-    older = {run.id for run in ended[:-RECENTLY_ENDED]}
+    now = [(known[r.id].ended or r.record["created"], r.record["created"], r.id) for r in unfinished if r.outcome]
+    older = {run_id for _, _, run_id in sorted(ended + now)[:-RECENTLY_ENDED]}
     for run_id in marked:
-        if run_id in older or (run_id not in known and not (store.runs / run_id).exists()):
+        if run_id in older or not (store.runs / run_id).exists():
             store.unmark_recent(run_id)
-    return [(run, known[run.id]) for run in runs if everything or run.id not in older]
+    yield from ((run, known[run.id]) for run in unfinished if everything or run.id not in older)
+    for run in () if everything else store.each((id_ for _, _, id_ in ended if id_ not in older), progress.warn):
+        if outcome := run.outcome:
+            yield run, outcome
 
 
 def tracker(name: str, store: Store, progress: Progress, wakes: bool = False) -> Tracker:

@@ -130,8 +130,8 @@ class Warden:
             return False
         for pause in _PUSH_PAUSES:
             try:
-                pushed = pushing.push_run(self.store, self.run, status, target, self.progress)
-                return not pushed.left_out and cargo.is_all_in_the_results(self.store, self.run)
+                pushed = pushing.push_run(self.run, status, target, self.progress)
+                return not pushed.left_out and cargo.is_all_in_the_results(self.run)
             except Exception as error:  # the Hub's client has many kinds
                 cause = error
             time.sleep(pause)

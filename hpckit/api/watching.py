@@ -48,7 +48,7 @@ def watch_list(store: Store, everything: bool, progress: Progress) -> Iterator[l
         if (news := (set(store.recent_ids()), sizes)) != seen:
             seen, pause = news, 1.0
         if not asked or time.monotonic() - asked >= pause:
-            listed = list_runs(store, everything, progress)
+            listed = list(list_runs(store, everything, progress))
             asked, pause = time.monotonic(), min(pause * 2, LONGEST_POLL)
         yield listed
         time.sleep(1)

@@ -21,10 +21,11 @@ def attach(typed: str | None, node: str | None, command: tuple[str, ...]) -> Non
     from hpckit.api import debugging, tracking
     from hpckit.caller import is_interactive
     from hpckit.cli.terminal import Terminal, hand_over
+    from hpckit.runs.lookup import find_run
     from hpckit.schedulers.environment import job_environment
 
     store = tracking.open_store()
-    (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    run = find_run(store, typed)
     if run.is_rented:
         from hpckit.clouds.tracker import errand_into
 

@@ -26,11 +26,12 @@ def avail(by_node: bool, cluster: str | None, as_json: bool, **flags: Any) -> No
     """
     from hpckit.api.routing import host_for
     from hpckit.cli import output, tables
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.clouds.choose import cloud_named, usable_clouds
     from hpckit.spec.config import valid_config
     from hpckit.spec.project import locate
 
-    config, request, terminal = valid_config(), typed_keys(flags), output.Terminal()
+    config, request, terminal = valid_config(), typed_keys(flags), Terminal()
     partition = request.pop("partition", None)
     if request and by_node:
         raise click.UsageError("A request is answered for each partition. Leave out --by-node.")
@@ -48,7 +49,7 @@ def avail(by_node: bool, cluster: str | None, as_json: bool, **flags: Any) -> No
         rentable = as_partitions(clouds, request, bool(cloud), terminal)
         terminal.clear()
     if as_json:
-        output.print_json(rows + rentable)
+        print_json(rows + rentable)
     else:
         own = (tables.starts if request else tables.nodes if by_node else tables.partitions)(rows)
         shown = [own] * bool(rows) + [tables.offers([row["offer"] for row in rentable])] * bool(rentable)

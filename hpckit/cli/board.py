@@ -34,6 +34,6 @@ def serve(typed: Sequence[str], port: int) -> None:
     from hpckit.results.viewers import tensorboard
 
     store = tracking.open_store()
-    runs = tracking.with_trials(store, tracking.find_runs(store, typed), _MOST_TRIALS, Terminal())
+    runs = [run for run, _ in tracking.with_trials(store, tracking.find_runs(store, typed), _MOST_TRIALS, Terminal())]
     need_package("tensorboard", "tensorboard", "`board`", Terminal())
     keep_serving(tensorboard(runs, port))

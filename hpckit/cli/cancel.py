@@ -20,8 +20,9 @@ def cancel(typed: tuple[str, ...], as_json: bool) -> None:
     """
     from hpckit.api import steering, tracking
     from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal
 
-    store, terminal = tracking.open_store(), output.Terminal()
+    store, terminal = tracking.open_store(), Terminal()
     runs = tracking.find_runs(store, typed)
     known = steering.cancel(store, runs, terminal)
     output.print_runs(runs, known, as_json)

@@ -27,17 +27,18 @@ def check(files: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     from hpckit.api.planning import plan_submit
     from hpckit.api.plans import Options
     from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, Warnings, print_json
 
-    files, warnings = files or (Path("exp.yaml"),), output.Warnings()
+    files, warnings = files or (Path("exp.yaml"),), Warnings()
     try:
         options = Options(dry_run=True, thorough=True)
-        plans = plan_submit(files, (), overrides(flags), options, warnings if as_json else output.Terminal())
+        plans = plan_submit(files, (), overrides(flags), options, warnings if as_json else Terminal())
     except InputError as error:
         if as_json:
-            output.print_json({"ok": False, "problems": str(error).splitlines(), "warnings": warnings.lines})
+            print_json({"ok": False, "problems": str(error).splitlines(), "warnings": warnings.lines})
         raise
     if as_json:
-        output.print_json({"ok": True, "problems": [], "warnings": warnings.lines})
+        print_json({"ok": True, "problems": [], "warnings": warnings.lines})
         return
     for file, plan in zip(files, plans, strict=True):
         experiment = plan.draft.experiment

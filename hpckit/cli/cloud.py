@@ -30,15 +30,16 @@ def offers(top: int, as_json: bool, **flags: Any) -> None:
     """
     from hpckit.api import market
     from hpckit.cli import output, tables
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.errors import HpckitError, InputError
 
-    request, terminal = typed_keys(flags), output.Terminal()
+    request, terminal = typed_keys(flags), Terminal()
     if not (clouds := market.chosen_clouds(request.pop("partition", None))):
         raise InputError("There is no key for any cloud. Export VAST_API_KEY or RUNPOD_API_KEY, or set dstack up.")
     rows = market.offers(clouds, request, terminal)[:top]
     terminal.clear()
     if as_json:
-        output.print_json(rows)
+        print_json(rows)
     elif rows:
         output.print_table(tables.offers(rows))
     if not rows:
@@ -55,17 +56,18 @@ def cost(since: str, as_json: bool) -> None:
     """
     from hpckit.api import spending, tracking
     from hpckit.cli import output, tables
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.problems import Problems
     from hpckit.spec.units import describe_dollars, parse_duration
 
-    problems, terminal = Problems(), output.Terminal()
+    problems, terminal = Problems(), Terminal()
     with problems.at("--since"):
         seconds = parse_duration(since)
     problems.raise_if_any()
     rows = spending.spending(tracking.open_store(), seconds, terminal)
     terminal.clear()
     if as_json:
-        return output.print_json(rows)
+        return print_json(rows)
     if not rows:
         return click.echo("Nothing was rented in that time.", err=True)
     output.print_table(tables.spending(rows))
@@ -89,11 +91,11 @@ def reap(typed: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool) -> Non
     With RUN, it destroys that run's machine, and gives up what is on its disk. To keep that, use `hpckit cancel`.
     """
     from hpckit.api import spending, tracking
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.errors import HpckitError, InputError
     from hpckit.spec.units import plural
 
-    store, terminal, is_whole = tracking.open_store(), output.Terminal(yes), True
+    store, terminal, is_whole = tracking.open_store(), Terminal(yes), True
     if typed:
         strays = spending.to_give_up(store, typed, terminal)
     else:
@@ -112,7 +114,7 @@ def reap(typed: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool) -> Non
             terminal.warn(f"{stray.name} is not destroyed: {error}")
             is_whole = False
     if as_json:
-        output.print_json(rows)
+        print_json(rows)
     elif is_whole and not strays:
         click.echo("There are no stray machines.", err=True)
     click.get_current_context().exit(0 if is_whole else 1)

@@ -93,10 +93,11 @@ def set_up(storage: str | None, is_server: bool, agrees: bool) -> dict[str, str]
 def list_(as_json: bool) -> None:
     """List clusters and servers. It connects to none."""
     from hpckit.cli import output
+    from hpckit.cli.terminal import print_json
 
     rows = _rows()
     if as_json:
-        output.print_json(rows)
+        print_json(rows)
     elif not rows:
         click.echo("No cluster yet. Add one: hpckit cluster add NAME USER@HOST", err=True)
     else:

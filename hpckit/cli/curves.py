@@ -1,129 +1,59 @@
-"""Gathering runs' metrics from wherever they are, and printing them."""
+"""Printing metrics."""
 
-import base64
 import csv
-import fnmatch
 import json
 import math
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import click
 
-from hpckit.api import tracking
-from hpckit.cli import charts, output, places
-from hpckit.cli.terminal import columns, printable
-from hpckit.errors import HpckitError, InputError
-from hpckit.results.metrics import Metrics
+from hpckit.cli import charts, output
+from hpckit.cli.gathering import Found
+from hpckit.cli.terminal import columns
+from hpckit.errors import HpckitError
+from hpckit.escapes import printable
 from hpckit.results.series import Series, as_json, as_number
-from hpckit.results.usage import usage_series
-from hpckit.spec.problems import did_you_mean, shown
 from hpckit.spec.units import describe_number
-from hpckit.staging.gaps import some
 
-_POINTS_TO_DRAW, _MOST_TRIALS = 2000, 100
 _MOST_CHARTS, _MOST_PANELS, _MOST_ROWS = 4, 12, 60
 
 
-class Found(NamedTuple):
-    series: dict[str, Series]
-    counts: dict[str, int]  # before they were thinned for drawing
-    metric: str | None
+class JsonPrinter:
+    def __init__(self) -> None:
+        self._before = "{"
 
-
-def gather(
-    typed: Sequence[str],
-    names: Sequence[str],
-    usage: bool,
-    in_full: bool,
-    cluster: str | None,
-    terminal: output.Terminal,
-) -> dict[str, Found]:
-    """By run."""
-    found = {}
-    for answer in places.ask_hosts_of(typed, cluster, read_here, names=names, usage=usage, in_full=in_full):
-        for label, (packed, counts, metric) in answer.items():
-            series = {name: Series(*map(base64.b64decode, parts)) for name, parts in packed.items()}
-            found[label] = Found(series, counts, metric)
-    known = list(dict.fromkeys(name for run in found.values() for name in run.counts))
-    for pattern in names:
-        if known and not _chosen(known, [pattern]):
-            guess = did_you_mean(pattern, known)
-            fix = f"Did you mean {guess}?" if guess else f"There are: {printable(', '.join(known[:20]))}."
-            raise InputError(f"There is no metric {shown(pattern)}. {fix}")
-    return found
-
-
-def read_here(typed: Sequence[str], names: Sequence[str], usage: bool, in_full: bool) -> dict[str, Any]:
-    store, terminal, answer = tracking.open_store(), output.Terminal(), {}
-    runs = tracking.with_trials(store, tracking.find_runs(store, typed), None if in_full else _MOST_TRIALS, terminal)
-    known = tracking.statuses(store, runs, terminal)
-    for run in runs:
-        status, metric = known[run.id], run.experiment.metric
-        if not usage and run.log.exists() and run.log.stat().st_size > 20 * 1024**2:
-            terminal.status(f"reading what is new in the log of {run.label}")
-        found = usage_series(run) if usage else Metrics(run).update(status.finished).all()
-        counts = {name: len(series) for name, series in found.items()}
-        chosen = {name: found[name] for name in _chosen(list(found), names)}
-        if in_full and (thinned := [name for name, series in chosen.items() if series.is_thinned]):
-            terminal.warn(f"{run.label} has too many points to keep, so {printable(some(thinned))} is thinned evenly.")
-        is_one_of_many = run.sweep and len(runs) > 1  # `why` tells of a sweep that reports nothing
-        if not found and not is_one_of_many:
-            how = (
-                "A job is sampled after its first second"
-                if usage
-                else "Print lines like `step:1 loss:0.5`, or set `metric.pattern`"
-            )
-            terminal.warn(
-                f"{run.label} has no {'usage' if usage else 'metrics'}{'' if status.finished else ' yet'}. {how}."
-            )
-        elif metric and metric.name not in found and not usage and not is_one_of_many:
-            guess = did_you_mean(metric.name, found)
-            terminal.warn(
-                f"{run.label} has not reported its `metric`, {metric.name}." + f" Did you mean {guess}?" * bool(guess)
-            )
-        for series in () if in_full else chosen.values():
-            series.thin(_POINTS_TO_DRAW)
-        packed = {name: [base64.b64encode(part).decode() for part in (s.steps, s.values)] for name, s in chosen.items()}
-        answer[run.label] = (packed, counts, metric and metric.name)
-    if (not runs or (len(runs) > 1 and all(run.sweep for run in runs))) and not any(
-        found[1] for found in answer.values()
-    ):
-        terminal.warn(f"No trial has {'usage' if usage else 'metrics'} so far. See: hpckit show")
-    return answer
-
-
-def _chosen(names: list[str], patterns: Sequence[str]) -> list[str]:
-    def matches(name: str, pattern: str) -> bool:
-        return name == pattern or name.startswith(f"{pattern}/") or fnmatch.fnmatchcase(name, pattern)
-
-    return [name for name in names if not patterns or any(matches(name, pattern) for pattern in patterns)]
-
-
-def print_as_json(found: dict[str, Found]) -> None:
-    sys.stdout.write("{")
-    for index, (label, run) in enumerate(found.items()):
-        sys.stdout.write(f"{',' * bool(index)}\n {json.dumps(label)}: ")
+    def add(self, label: str, run: Found) -> None:
+        sys.stdout.write(f"{self._before}\n {json.dumps(label)}: ")
         sys.stdout.writelines(as_json(run.series))
-    sys.stdout.write("\n}\n")
+        self._before = ","
+
+    def close(self) -> None:
+        sys.stdout.write("\n}\n" if self._before == "," else "{}\n")
 
 
-def print_as_csv(found: dict[str, Found]) -> None:
-    def as_text(word: str) -> str:
-        """A spreadsheet would run it."""
-        return "'" * bool(re.match(r"\s*[-=+@]", word)) + printable(word)
+class CsvPrinter:
+    def __init__(self) -> None:
+        self._writer, self._header = csv.writer(sys.stdout, lineterminator="\n"), [["run", "name", "step", "value"]]
 
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["run", "name", "step", "value"])
-    for label, run in found.items():
+    def add(self, label: str, run: Found) -> None:
+        self.close()
         for name, series in run.series.items():
-            texts = (as_text(label), as_text(name))
-            writer.writerows(
+            texts = (_as_text(label), _as_text(name))
+            self._writer.writerows(
                 (*texts, as_number(s), "NaN" if math.isnan(v) else as_number(v)) for s, v in series.points()
             )
+
+    def close(self) -> None:
+        """The header waits until here, as a refusal prints nothing."""
+        self._writer.writerows(self._header)
+        self._header = []
+
+
+def _as_text(word: str) -> str:
+    """With `'` in front of what a spreadsheet would run as a formula."""
+    return "'" * bool(re.match(r"\s*[-=+@]", word)) + printable(word)
 
 
 def print_for_people(found: dict[str, Found], usage: bool, is_chosen: bool) -> None:
@@ -146,7 +76,7 @@ def print_for_people(found: dict[str, Found], usage: bool, is_chosen: bool) -> N
         click.echo("To see others, name them with -m.", err=True)
 
 
-def write_plot(found: dict[str, Found], file: Path, usage: bool, terminal: output.Terminal) -> None:
+def write_plot(found: dict[str, Found], file: Path, usage: bool) -> None:
     panels = _panels(found, usage)
     panels = {name: c for name, c in panels.items() if any(len(series) > 1 for series in c.values())} or panels
     if not panels:

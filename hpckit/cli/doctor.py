@@ -28,7 +28,7 @@ def doctor(file: Path | None, job: bool, as_json: bool, **flags: Any) -> None:
     """
     from hpckit.advice.doctor import Finding, examine
     from hpckit.api import probing, tracking
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.load import Overrides
 
     if (file or typed_keys(flags)) and not job:
@@ -45,8 +45,8 @@ def doctor(file: Path | None, job: bool, as_json: bool, **flags: Any) -> None:
     for finding in examine(tracking.open_store().root):
         report(finding)
     if job and not any(finding.status == "fault" for finding in findings):
-        for finding in probing.probe(file, Overrides(typed_keys(flags)), output.Terminal()):
+        for finding in probing.probe(file, Overrides(typed_keys(flags)), Terminal()):
             report(finding)
     if as_json:
-        output.print_json([finding._asdict() for finding in findings])
+        print_json([finding._asdict() for finding in findings])
     click.get_current_context().exit(1 if any(finding.status == "fault" for finding in findings) else 0)

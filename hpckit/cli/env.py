@@ -36,10 +36,10 @@ def env() -> None:
 def lock(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
     """Solve an environment file anew, and write its lock beside it."""
     from hpckit.api import environments
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
 
-    path = environments.lock(typed, overrides(flags), output.Terminal(yes))
-    output.print_json({"lock": str(path)}) if as_json else click.echo(path)
+    path = environments.lock(typed, overrides(flags), Terminal(yes))
+    print_json({"lock": str(path)}) if as_json else click.echo(path)
 
 
 @env.command()
@@ -49,10 +49,10 @@ def lock(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
 def build(typed: str, yes: bool, as_json: bool, **flags: Any) -> None:
     """Build an environment under storage, and print its folder."""
     from hpckit.api import environments
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
 
-    built = environments.build(typed, overrides(flags), output.Terminal(yes))
-    output.print_json(_described(built)) if as_json else click.echo(built.prefix)
+    built = environments.build(typed, overrides(flags), Terminal(yes))
+    print_json(_described(built)) if as_json else click.echo(built.prefix)
 
 
 @env.command("list")
@@ -62,11 +62,12 @@ def list_(as_json: bool) -> None:
     """List the environments that are built."""
     from hpckit.api import environments
     from hpckit.cli import output
+    from hpckit.cli.terminal import print_json
     from hpckit.spec.units import describe_bytes
 
     built = environments.built()
     if as_json:
-        output.print_json([*map(_described, built)])
+        print_json([*map(_described, built)])
     elif not built:
         click.echo("No environment is built yet. `hpckit submit` or `hpckit env build` builds one.", err=True)
     else:

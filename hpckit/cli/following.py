@@ -7,7 +7,7 @@ import click
 from hpckit.advice.reasons import family
 from hpckit.api import tracking, watching
 from hpckit.cli import output
-from hpckit.cli.terminal import write_bytes
+from hpckit.cli.terminal import Terminal, write_bytes
 from hpckit.runs.logs import LogReader
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -17,7 +17,7 @@ _MOST_EXPLAINED = 5
 
 
 def wait_for(
-    store: Store, runs: Sequence[Run], terminal: output.Terminal, logs: Sequence[LogReader] = (), err: bool = False
+    store: Store, runs: Sequence[Run], terminal: Terminal, logs: Sequence[LogReader] = (), err: bool = False
 ) -> tracking.Statuses:
     """`logs` go with `runs`, and are printed as they grow: to stderr if `err` is set."""
     printed = None
@@ -40,7 +40,7 @@ def wait_for(
     if any("results" in run.record["experiment"] for run in runs):
         from hpckit.api.pushing import push_what_is_due
 
-        push_what_is_due(store, runs, known, terminal)
+        push_what_is_due(runs, known, terminal)
         terminal.clear()
     return known
 
@@ -55,7 +55,7 @@ def exit_by_outcome(runs: Sequence[Run], known: tracking.Statuses, just_ended: S
         click.get_current_context().exit(1)
 
 
-def _explain_wait(run: Run, status: Status, terminal: output.Terminal) -> None:
+def _explain_wait(run: Run, status: Status, terminal: Terminal) -> None:
     is_requeue_delay = status.reason == "BeginTime" and run.experiment.requeue  # the log tells of that
     if status.state == "PENDING" and status.reason and not is_requeue_delay:
         fix = output.command_for("release" if status.reason == "JobHeldUser" else "why", run)

@@ -36,7 +36,7 @@ def gc(older_than: str, kinds: tuple[str, ...], yes: bool, dry_run: bool, as_jso
     """
     from hpckit.api.collecting import collect
     from hpckit.api.describing import timestamp
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.problems import BadValue
     from hpckit.spec.units import describe_bytes, parse_duration
 
@@ -46,12 +46,12 @@ def gc(older_than: str, kinds: tuple[str, ...], yes: bool, dry_run: bool, as_jso
         age = parse_duration(older_than)
     except BadValue as error:
         raise click.BadParameter(str(error), param_hint="--older-than") from None
-    terminal, is_removed = output.Terminal(), yes and not dry_run
+    terminal, is_removed = Terminal(), yes and not dry_run
     items = collect(age, kinds, is_removed, terminal)
     terminal.clear()
     if as_json:
         extras = ({"path": str(i.path), "last_used": timestamp(i.last_used)} for i in items)
-        output.print_json(
+        print_json(
             [
                 i._asdict() | more | {"removed": is_removed and not i.kept_for}
                 for i, more in zip(items, extras, strict=True)

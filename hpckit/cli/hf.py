@@ -44,10 +44,10 @@ def fetch(typed: tuple[str, ...], local_dir: Path | None, dry_run: bool, as_json
     interrupted fetch goes on where it stopped.
     """
     from hpckit.api import models
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.repos import Repo
 
-    terminal, kind = output.Terminal(), "dataset" if flags["is_dataset"] else "model"
+    terminal, kind = Terminal(), "dataset" if flags["is_dataset"] else "model"
     described = Repo(kind, "", flags["revision"], flags["include"], flags["exclude"], flags["source"])
     asked = models.requests(typed or ("exp.yaml",), described, overrides(flags), terminal)
     if local_dir and len(asked) > 1:
@@ -57,7 +57,7 @@ def fetch(typed: tuple[str, ...], local_dir: Path | None, dry_run: bool, as_json
         models.copy_out(fetched[0], local_dir)
     terminal.clear()
     if as_json:
-        output.print_json([_described(wanted, local_dir) for wanted in fetched])
+        print_json([_described(wanted, local_dir) for wanted in fetched])
         return
     for wanted in fetched:
         _print(wanted, local_dir, dry_run)
@@ -105,11 +105,12 @@ def list_(as_json: bool) -> None:
     from hpckit.api import models
     from hpckit.api.describing import timestamp
     from hpckit.cli import output
+    from hpckit.cli.terminal import print_json
     from hpckit.spec.units import describe_bytes
 
     root, found = models.cached()
     if as_json:
-        output.print_json(
+        print_json(
             [
                 {"repo": s.repo, "kind": s.kind, "commit": s.commit, "path": str(s.folder), "size": size}
                 | {"last_used": timestamp(s.last_used)}
@@ -134,14 +135,14 @@ def convert(typed: str, out: Path | None, as_json: bool) -> None:
     gets them and the model's other files. It needs torch and safetensors beside hpckit.
     """
     from hpckit.api import models
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.units import plural
 
-    terminal = output.Terminal()
+    terminal = Terminal()
     files, tensors, tied = models.convert(typed, out, terminal)
     terminal.clear()
     if as_json:
-        output.print_json({"files": [str(file.absolute()) for file in files], "tensors": tensors, "tied": tied})
+        print_json({"files": [str(file.absolute()) for file in files], "tensors": tensors, "tied": tied})
         return
     click.echo("\n".join(map(str, files)))
     ties = f" Tied to them, and stored once: {', '.join(list(tied)[:5])}{', ...' * (len(tied) > 5)}" * bool(tied)

@@ -29,7 +29,7 @@ def init(
       hpckit init --storage /scratch/$USER/hpckit
     """
     from hpckit.api import starting, templates, tracking
-    from hpckit.cli.output import print_json
+    from hpckit.cli.terminal import print_json
     from hpckit.spec.config import user_file
 
     copied = [] if template is None else templates.copy_template(template, folder)

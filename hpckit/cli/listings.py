@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
@@ -11,6 +11,7 @@ from hpckit import caller
 from hpckit.api import tracking, watching
 from hpckit.api.describing import describe, partition, push_state, rental
 from hpckit.cli import output, places
+from hpckit.cli.terminal import Terminal, Warnings
 from hpckit.errors import Exited, HpckitError
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -29,7 +30,7 @@ class Listing(NamedTuple):
     is_whole: bool  # every place has answered
 
 
-def list_everywhere(cluster: str | None, everything: bool, as_json: bool, terminal: output.Terminal) -> Listing:
+def list_everywhere(cluster: str | None, everything: bool, as_json: bool, terminal: Terminal) -> Listing:
     errands, includes_here = _errands(cluster, terminal)
     answers: list[list[Row]] = []
     failures: list[str] = []
@@ -58,7 +59,7 @@ def list_everywhere(cluster: str | None, everything: bool, as_json: bool, termin
     return Listing(_merged([*answers, here]), not everything and max(ended) >= tracking.RECENTLY_ENDED, not failures)
 
 
-def watch_everywhere(cluster: str | None, everything: bool, warnings: output.Warnings) -> Iterator[list[Row]]:
+def watch_everywhere(cluster: str | None, everything: bool, warnings: Warnings) -> Iterator[list[Row]]:
     errands, includes_here = _errands(cluster, warnings)
     latest: dict[str, list[Row]] = {errand.host.name: [] for errand in errands}
 
@@ -78,19 +79,19 @@ def watch_everywhere(cluster: str | None, everything: bool, warnings: output.War
 
 
 def list_here(everything: bool, as_json: bool) -> list[Row]:
-    return _rows(tracking.list_runs(tracking.open_store(), everything, output.Terminal()), as_json)
+    return _rows(tracking.list_runs(tracking.open_store(), everything, Terminal()), as_json)
 
 
 def watch_here(everything: bool) -> None:
     """On a host."""
-    warnings = output.Warnings()
+    warnings = Warnings()
     for listed in watching.watch_list(tracking.open_store(), everything, warnings):
         caller.tell("rows", _rows(listed, as_json=False))
         while warnings.lines:
             caller.tell("warning", warnings.lines.pop(0))
 
 
-def _rows(listed: Sequence[tuple[Run, Status]], as_json: bool) -> list[Row]:
+def _rows(listed: Iterable[tuple[Run, Status]], as_json: bool) -> list[Row]:
     return [
         {"id": run.id, "uuid": run.record["uuid"], "created": run.record["created"], "status": status}
         | {"session": run.is_session and run.record["name"]}
@@ -134,7 +135,7 @@ def _merged(answers: Sequence[list[Row]]) -> list[Row]:
     return sorted(once.values(), key=lambda row: row["created"])
 
 
-def _errands(cluster: str | None, terminal: output.Terminal) -> "tuple[list[Errand], bool]":
+def _errands(cluster: str | None, terminal: Terminal) -> "tuple[list[Errand], bool]":
     """A call for each host, and whether this machine's runs are wanted."""
     if not (config := places.config_with_hosts(cluster)):
         return [], True

@@ -26,12 +26,13 @@ def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as
     """
     from hpckit.api import tracking
     from hpckit.cli import following, output
-    from hpckit.cli.terminal import write_bytes
+    from hpckit.cli.terminal import Terminal, print_json, write_bytes
+    from hpckit.runs.lookup import find_run
 
     if follow and as_json:
         raise click.UsageError("--json prints once, so it cannot follow. Use `hpckit wait` first.")
-    store, terminal = tracking.open_store(), output.Terminal()
-    (run,) = tracking.find_runs(store, [] if typed is None else [typed])
+    store, terminal = tracking.open_store(), Terminal()
+    run = find_run(store, typed)
     if run.is_rented:  # which brings its log up to date
         tracking.statuses(store, [run], terminal, wakes=follow)
     reader = tracking.open_log(run, tail, rank)
@@ -52,6 +53,6 @@ def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as
             content += block
             if len(content) > _MOST_JSON_BYTES:
                 raise click.UsageError("--json gives at most 10 MB of a log. Add --tail N, or read the file.")
-        output.print_json({"id": run.label, "log": str(run.log), "text": content.decode(errors="replace")})
+        print_json({"id": run.label, "log": str(run.log), "text": content.decode(errors="replace")})
     for block in reader.new_bytes() if not as_json else ():
         write_bytes(block)

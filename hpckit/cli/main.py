@@ -2,10 +2,11 @@
 
 import importlib
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -123,7 +124,20 @@ def hpckit() -> None:
 
 
 def run() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a file's name need not be valid text
-    hpckit(prog_name="hpckit")
+    sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
+    try:
+        hpckit(prog_name="hpckit")
+    except OSError as error:  # of --help, or of the message for another error
+        sys.exit(explain_os_error(error))
+
+
+def _prepared(stream: TextIO | None) -> TextIO:
+    if stream is None:  # it was closed, as by `>&-`
+        return open(os.devnull, "w", errors="backslashreplace")
+    if stream.isatty():
+        from hpckit.cli.screen import screened
+
+        return screened(stream)
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # a file's name need not be valid text
+    return stream

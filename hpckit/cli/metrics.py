@@ -36,7 +36,7 @@ def metrics(
       hpckit metrics dit-1 dit-2 -m val_loss --plot loss.png
       hpckit metrics --usage
     """
-    from hpckit.cli import curves
+    from hpckit.cli import curves, gathering
     from hpckit.cli.terminal import Terminal
     from hpckit.extras import need_package
 
@@ -47,13 +47,19 @@ def metrics(
     terminal = Terminal()
     if plot:
         need_package("matplotlib", "matplotlib", "--plot", terminal)
-    found = curves.gather(typed, names, usage, as_csv or as_json, cluster, terminal)
-    terminal.clear()
+    printer = curves.JsonPrinter() if as_json else curves.CsvPrinter() if as_csv else None
+    found: dict[str, gathering.Found] = {}
+
+    def take(label: str, run: gathering.Found) -> None:
+        if printer:
+            printer.add(label, run)
+        if plot or not printer:
+            found[label] = run
+
+    gathering.gather(typed, names, usage, bool(printer), cluster, take)
+    if printer:
+        printer.close()
     if plot:
-        curves.write_plot(found, plot, usage, terminal)
-    if as_json:
-        curves.print_as_json(found)
-    elif as_csv:
-        curves.print_as_csv(found)
-    elif not plot:
+        curves.write_plot(found, plot, usage)
+    elif not printer:
         curves.print_for_people(found, usage, bool(names))

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hpckit.api.describing import cause, describe, metric_value
-from hpckit.cli.terminal import Terminal as Terminal
-from hpckit.cli.terminal import Warnings as Warnings
-from hpckit.cli.terminal import print_json as print_json
+from hpckit.cli.terminal import print_json
 from hpckit.runs.run import Run
 from hpckit.runs.status import Attempt, Status
 from hpckit.spec.experiment import Experiment

@@ -1,7 +1,7 @@
 """Decorators that give a command --cluster, and have it run on the machine that it is meant for."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -75,6 +75,25 @@ def ask_hosts_of(
             errand.send_earlier_secrets(with_token=True)
         answers.append(errand.run(function, typed=words, **arguments) if errand else function(words, **arguments))
     return answers
+
+
+def stream_from_hosts_of(
+    typed: Sequence[str],
+    cluster: str | None,
+    function: Callable[..., Iterator[Any]],
+    take: Callable[[Any], None],
+    **arguments: Any,
+) -> None:
+    """Like `ask_hosts_of`, for a function that yields. `take` gets each item as it comes."""
+    config, groups = hosts_of(typed, cluster)
+    for host, words in groups.items():
+        if config and host:
+            errand = errand_for(config, host, {})
+            errand.listeners["item"] = lambda message: take(message.value)
+            errand.run(function, typed=words, **arguments)
+        else:
+            for item in function(words, **arguments):
+                take(item)
 
 
 @_placed

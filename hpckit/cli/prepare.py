@@ -28,10 +28,10 @@ def prepare(file: Path, force: bool, yes: bool, as_json: bool, **flags: Any) -> 
     from hpckit.api.clones import prepare_clone
     from hpckit.api.describing import describe_provisions
     from hpckit.api.tracking import open_store
-    from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
 
-    provisions = prepare_clone(file, overrides(flags), force, output.Terminal(yes))
+    provisions = prepare_clone(file, overrides(flags), force, Terminal(yes))
     if as_json:
-        output.print_json(describe_provisions(open_store().root, provisions))
+        print_json(describe_provisions(open_store().root, provisions))
     else:
         click.echo(f"{file} is ready." if provisions else f"{file} needs nothing to be prepared.")

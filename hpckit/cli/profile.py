@@ -37,19 +37,20 @@ def profile(
 def report(typed: Sequence[str], rank: int | None, top: int, as_json: bool) -> None:
     from hpckit.api import tracking
     from hpckit.cli import output
-    from hpckit.cli.terminal import printable
+    from hpckit.cli.terminal import Terminal, print_json
+    from hpckit.escapes import printable
     from hpckit.results.profiles import read_profile
     from hpckit.spec.units import describe_bytes, plural
 
     store = tracking.open_store()
     (run,) = tracking.find_runs(store, typed)
-    tracking.statuses(store, [run], output.Terminal())
+    tracking.statuses(store, [run], Terminal())
     found = read_profile(run, rank)
     if not run.outcome:
-        output.Terminal().warn(f"{run.label} has not ended, so calls that have not returned yet are missing.")
+        Terminal().warn(f"{run.label} has not ended, so calls that have not returned yet are missing.")
     if as_json:
         facts = {"id": run.label, "kind": found.kind, "files": list(map(str, found.files)), "whole": found.whole}
-        output.print_json(facts | {"spots": [spot._asdict() for spot in found.spots[:top]], "hints": found.hints})
+        print_json(facts | {"spots": [spot._asdict() for spot in found.spots[:top]], "hints": found.hints})
         return
     amount = describe_bytes if found.kind == "memory" else "{:.2f}s".format
     whole = f"{amount(found.whole)} at the peak" if found.kind == "memory" else amount(found.whole)

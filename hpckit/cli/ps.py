@@ -35,7 +35,7 @@ def ps(everything: bool, watch: bool, cluster: str | None, as_json: bool) -> Non
         return
     listing = listings.list_everywhere(cluster, everything, as_json, Terminal())
     if as_json:
-        print_json([row["shown"] for row in listing.rows])
+        print_json(row["shown"] for row in listing.rows)
     elif listing.rows:
         output.print_table(listings.table(listing.rows))
         if listing.is_cut:
@@ -50,6 +50,7 @@ def _watch(tables: Iterator[list[dict[str, Any]]], warnings: list[str]) -> None:
 
     from hpckit.cli.listings import table
     from hpckit.cli.output import table_lines
+    from hpckit.escapes import harmless
 
     printed = None
     for listed in tables:
@@ -58,7 +59,8 @@ def _watch(tables: Iterator[list[dict[str, Any]]], warnings: list[str]) -> None:
             footer = ["", *warnings[-3:], f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this."]
             room = max(1, shutil.get_terminal_size().lines - len(footer) - 2)
             # Home, each line cleared to its end, and the rest of the screen cleared: no flicker. Long lines are cut.
-            click.echo("\x1b[H\x1b[?7l" + "\x1b[K\n".join([header, *rows[-room:], *footer]) + "\x1b[J\x1b[?7h")
+            lines = harmless("\x1b[K\n".join([header, *rows[-room:], *footer]))
+            click.echo(f"\x1b[H\x1b[?7l{lines}\x1b[J\x1b[?7h", file=sys.__stdout__)  # past the filter
         elif printed != (states := ([(row["uuid"], row["status"]) for row in listed], list(warnings))):
             printed = states
             click.echo("\n".join([header, *rows, *warnings, ""]))

@@ -12,7 +12,7 @@ from hpckit.api import submitting
 from hpckit.api.describing import describe, partition
 from hpckit.api.plans import Options, Plan, storage_in_use
 from hpckit.cli import output
-from hpckit.cli.terminal import write_bytes
+from hpckit.cli.terminal import Terminal, print_json, tell, write_bytes
 from hpckit.errors import HpckitError, InputError, explain_os_error
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
@@ -21,8 +21,8 @@ from hpckit.schedulers.base import Unconfirmed
 from hpckit.spec.units import plural
 
 
-def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flags: Mapping[str, Any]) -> None:
-    terminal, as_json = output.Terminal(flags["yes"]), flags["as_json"]
+def queue(make_plans: Callable[[Options, Terminal], Sequence[Plan]], flags: Mapping[str, Any]) -> None:
+    terminal, as_json = Terminal(flags["yes"]), flags["as_json"]
     waits = flags["wait"] or flags["follow"]
     runs: list[Run] = []
 
@@ -30,7 +30,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         runs.append(run)
         caller.tell("queued", {run.id: run.record["created"]})
         terminal.step("log" if run.batch else "output", str(run.log if run.batch else run.workdir))
-        click.echo(_queued(run, flags["hold"], hint=not waits), err=as_json)
+        tell(_queued(run, flags["hold"], hint=not waits), err=as_json)
 
     try:
         with storage_in_use():
@@ -47,7 +47,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
         raise
     except (HpckitError, OSError, KeyboardInterrupt) as error:
         if as_json and runs:
-            output.print_json([describe(run, Status("PENDING")) for run in runs])
+            print_json([describe(run, Status("PENDING")) for run in runs])
         raise _with_tally(error, runs) from None
 
     caller.tell("submitted")
@@ -56,7 +56,7 @@ def queue(make_plans: Callable[[Options, output.Terminal], Sequence[Plan]], flag
 
 
 def _report(
-    store: Store, runs: Sequence[Run], seen: Mapping[Path, int], flags: Mapping[str, Any], terminal: output.Terminal
+    store: Store, runs: Sequence[Run], seen: Mapping[Path, int], flags: Mapping[str, Any], terminal: Terminal
 ) -> None:
     """`seen` is how long each log was before its run was resumed."""
     from hpckit.api import tracking
@@ -72,7 +72,7 @@ def _report(
     else:
         known = tracking.statuses(store, runs, terminal)
     if as_json:
-        output.print_json([describe(run, known[run.id]) for run in runs])
+        print_json([describe(run, known[run.id]) for run in runs])
     if waits:
         following.exit_by_outcome(runs, known, runs)
 
@@ -99,9 +99,7 @@ def _queued(run: Run, held: bool, hint: bool) -> str:
 def _print_previews(plans: Sequence[Plan], as_json: bool) -> None:
     previews = [(plan, *submitting.preview(plan)) for plan in plans]
     if as_json:
-        output.print_json(
-            [{"id": id_, "name": plan.draft.experiment.name, "text": text} for plan, id_, text in previews]
-        )
+        print_json([{"id": id_, "name": plan.draft.experiment.name, "text": text} for plan, id_, text in previews])
     else:
         write_bytes(os.fsencode("\n".join(text for _, _, text in previews)))
     click.echo("This was a dry run. Nothing was submitted.", err=True)

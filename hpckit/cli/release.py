@@ -18,7 +18,8 @@ def release(typed: tuple[str, ...], as_json: bool) -> None:
     """
     from hpckit.api import steering, tracking
     from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal
 
     store = tracking.open_store()
     runs = tracking.find_runs(store, typed)
-    output.print_runs(runs, steering.release(store, runs, output.Terminal()), as_json)
+    output.print_runs(runs, steering.release(store, runs, Terminal()), as_json)

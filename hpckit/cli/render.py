@@ -24,7 +24,7 @@ def render(file: Path, out: Path | None, check: bool, **flags: Any) -> None:
       hpckit render exp.yaml -o job.sbatch --check
     """
     from hpckit.api import rendering
-    from hpckit.cli.output import Terminal
+    from hpckit.cli.terminal import Terminal
 
     if check and not out:
         raise click.UsageError("--check needs the script to compare with. Add -o OUT.")

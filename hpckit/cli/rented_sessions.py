@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def find(name: str, terminal: Terminal) -> Run | None:
     store = tracking.open_store()
-    if not any(store.root.glob("cloud/open/*.json")):
+    if not store.has_rentals():
         return None
     runs = store.load(store.recent_ids(), terminal.warn)
     runs = [run for run in runs if run.is_rented and run.is_session and run.record["name"] == name]

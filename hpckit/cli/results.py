@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from hpckit.cli.options import cluster_option, json_option, run_argument
+from hpckit.spec.units import listed
 
 _repo_option = click.option("--repo", metavar="NAME", help="On the Hub. The default is `results.push`, or HF_REPO.")
 
@@ -27,11 +28,12 @@ def results() -> None:
 def list_(repo: str | None, cluster: str | None, as_json: bool) -> None:
     """List the runs that have results, and where those are."""
     from hpckit.cli import output, transfers
-    from hpckit.cli.terminal import printable
+    from hpckit.cli.terminal import Terminal, print_json
+    from hpckit.escapes import printable
 
-    rows = transfers.list_results(repo, cluster, output.Terminal())
+    rows = transfers.list_results(repo, cluster, Terminal())
     if as_json:
-        output.print_json(rows)
+        print_json(rows)
     elif not rows:
         click.echo("No run has results yet.", err=True)
     else:
@@ -63,19 +65,19 @@ def pull(
 
     Run it again to fetch what is new, or to go on after a break. A file that you changed is never replaced.
     """
-    from hpckit.cli import output, transfers
+    from hpckit.cli import transfers
+    from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.units import describe_bytes, plural
-    from hpckit.staging.gaps import some
 
-    terminal = output.Terminal()
+    terminal = Terminal()
     origin = transfers.find_origin(typed, place, repo, cluster, terminal)
     folder, pulled = transfers.pull(origin, out, terminal)
     if pulled.kept:
-        terminal.warn(f"Changed here, so not replaced: {some(pulled.kept)}. To get the run's, move yours away.")
+        terminal.warn(f"Changed here, so not replaced: {listed(pulled.kept)}. To get the run's, move yours away.")
     terminal.clear()
     facts: dict[str, Any] = {"id": origin.label, "folder": str(folder.absolute()), "from": origin.place}
     if as_json:
-        output.print_json(facts | pulled._asdict())
+        print_json(facts | pulled._asdict())
     else:
         fetched = f"{pulled.fetched:,} fetched ({describe_bytes(pulled.size)})" if pulled.fetched else "none new"
         fetched += " from the Hub" if origin.place == "hub" else ""
@@ -93,11 +95,12 @@ def push(typed: str | None, repo: str | None, public: bool, cluster: str | None,
 
     A file that holds a secret is left out, and the log is masked. Run it again to go on after a break.
     """
-    from hpckit.cli import output, transfers
+    from hpckit.cli import transfers
+    from hpckit.cli.terminal import print_json
     from hpckit.spec.units import describe_bytes, plural
 
     pushed = transfers.push(typed, repo, public, cluster)
     if as_json:
-        output.print_json(pushed._asdict())
+        print_json(pushed._asdict())
     else:
         click.echo(f"{pushed.id}  {plural(pushed.files, 'file')}, {describe_bytes(pushed.size)}, at {pushed.url}")

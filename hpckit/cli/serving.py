@@ -123,7 +123,11 @@ class Visit:
         if isinstance(function, click.Command):  # which has tuples where JSON has lists
             arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
             function = inspect.unwrap(function.callback)  # type: ignore[arg-type]
-        self.tell("result", function(**arguments))
+        if inspect.isgenerator(result := function(**arguments)):
+            for item in result:
+                self.tell("item", item)
+        else:
+            self.tell("result", result)
 
     def _settle(self, request: str, what: str, terminal: "Terminal") -> None:
         from hpckit.api import receipts, tracking

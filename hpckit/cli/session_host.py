@@ -11,18 +11,19 @@ from hpckit.api import debugging, steering, tracking
 from hpckit.api.plans import Options
 from hpckit.cli import output
 from hpckit.cli.options import overrides
+from hpckit.cli.terminal import Terminal
 from hpckit.errors import InputError
 from hpckit.runs.run import Run
 from hpckit.spec.project import find_project
 
 
 def find_session(name: str) -> dict[str, Any] | None:
-    run = debugging.open_sessions(tracking.open_store(), output.Terminal()).get(name)
+    run = debugging.open_sessions(tracking.open_store(), Terminal()).get(name)
     return {"label": run.label, "is_this_project": run.source.project == find_project(Path.cwd())} if run else None
 
 
 def open_session(file: Path | None, flags: dict[str, Any], public_key: str) -> dict[str, Any]:
-    store, terminal, runs = tracking.open_store(), output.Terminal(flags["yes"]), list[Run]()
+    store, terminal, runs = tracking.open_store(), Terminal(flags["yes"]), list[Run]()
     if caller.current and os.getcwd() == "/":  # no project was sent
         os.chdir(Path.home())
     try:
@@ -46,7 +47,7 @@ def open_session(file: Path | None, flags: dict[str, Any], public_key: str) -> d
 
 
 def stop_session(name: str, as_json: bool) -> None:
-    store, terminal = tracking.open_store(), output.Terminal()
+    store, terminal = tracking.open_store(), Terminal()
     sessions = debugging.open_sessions(store, terminal)
     if not (run := sessions.get(name)):
         others = f" Name one with -n: {', '.join(sessions)}." if sessions else ""
@@ -55,5 +56,5 @@ def stop_session(name: str, as_json: bool) -> None:
 
 
 def end_of_session(typed: str) -> str | None:
-    store, terminal = tracking.open_store(), output.Terminal()
+    store, terminal = tracking.open_store(), Terminal()
     return debugging.how_it_ended(store, tracking.find_runs(store, [typed])[0], terminal)

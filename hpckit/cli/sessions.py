@@ -13,9 +13,10 @@ import click
 from hpckit.api import clusters, routing
 from hpckit.api.describing import describe
 from hpckit.caller import is_interactive
-from hpckit.cli import output, places, rented_sessions
+from hpckit.cli import places, rented_sessions
 from hpckit.cli.options import typed_keys
 from hpckit.cli.session_host import end_of_session, find_session, open_session, stop_session
+from hpckit.cli.terminal import Terminal, print_json
 from hpckit.clouds.choose import cloud_named
 from hpckit.errors import Exited, HpckitError, InputError
 from hpckit.hosts import aliases, keys, ssh_files
@@ -39,7 +40,7 @@ DEFAULT_NAME = "debug"
 
 class Visitor:
     def __init__(self, flags: dict[str, Any]) -> None:
-        self.flags, self.config, self.terminal = flags, valid_config(), output.Terminal(flags["yes"])
+        self.flags, self.config, self.terminal = flags, valid_config(), Terminal(flags["yes"])
         problems = Problems()
         with problems.at("--name"):
             self.name = run_name(Node(flags["name"] or DEFAULT_NAME, ""))
@@ -165,9 +166,7 @@ class Visitor:
         click.echo(f"{run['id']}  {place}.{idle}", err=as_json)
         if as_json:
             at_home = describe(self.rented, Status("RUNNING")) if self.rented else run
-            output.print_json(
-                run | {key: at_home[key] for key in ("cluster", "partition", "rental")} | {"ssh_alias": alias}
-            )
+            print_json(run | {key: at_home[key] for key in ("cluster", "partition", "rental")} | {"ssh_alias": alias})
         elif self.flags["detach"] or self.flags["code"]:
             ssh = f"ssh {alias}" if self.is_included else f"ssh -F {ssh_files.connect_file('yes')} {alias}"
             click.echo(f"Enter it: {self._command()}" + (f", or: {ssh}" if alias else ""))

@@ -28,21 +28,30 @@ def show(typed: str | None, as_json: bool) -> None:
     from hpckit.api import tracking
     from hpckit.api.describing import describe_code, describe_fully
     from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
+    from hpckit.escapes import printable
     from hpckit.results.usage import Usage
+    from hpckit.runs.lookup import find_run
+    from hpckit.runs.trials import Trials
     from hpckit.spec.units import describe_dollars, plural
 
     store = tracking.open_store()
-    (run,) = tracking.find_runs(store, [] if typed is None else [typed])
-    status = tracking.statuses(store, [run], output.Terminal())[run.id]
+    run = find_run(store, typed)
+    status = tracking.statuses(store, [run], Terminal())[run.id]
     status = tracking.with_cause(run, status) if run.sweep else status
-    facts = describe_fully(store, run, status)
+    facts = describe_fully(run, status)
+    trials = Trials(run, status) if run.is_sweep else None
+    if as_json and trials:
+        from hpckit.api.sweeping import describe_sweep
+
+        facts |= describe_sweep(trials)
     if as_json:
-        output.print_json(facts)
+        print_json(facts)
         return
 
     experiment, code, attempts = run.experiment, run.record["code"], run.attempts(status)
     swept = experiment.sweep.names if experiment.sweep else []
-    written = [path + "/" * os.path.isdir(path) for path in facts["outputs"]]
+    written = [printable(path) + "/" * os.path.isdir(path) for path in facts["outputs"]]
     if len(written) > _MOST_OUTPUTS:
         written[_MOST_OUTPUTS:] = ["and more"]
     rows = {
@@ -88,7 +97,7 @@ def show(typed: str | None, as_json: bool) -> None:
     for label, text in rows.items():
         if text:
             click.echo(f"{label:<10} " + text.replace("\n", "\n" + " " * 11))
-    if run.is_sweep:
+    if trials:
         from hpckit.cli.leaderboard import print_leaderboard
 
-        print_leaderboard(run, facts)
+        print_leaderboard(trials)

@@ -4,7 +4,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TextIO
 
 import click
@@ -27,7 +28,7 @@ class Terminal:
         if line not in self._said:
             self._said.add(line)
             self.clear()
-            click.echo(line, err=True)
+            tell(line)
             self._last_status = float("-inf")
 
     def warn(self, text: str) -> None:
@@ -39,20 +40,20 @@ class Terminal:
             width = columns(sys.stderr)
             if not self._has_status:  # so that an error does not land on the same line
                 click.get_current_context().call_on_close(self.clear)
-            click.echo(f"\r{line[: width - 1]}\x1b[K", nl=False, err=True)
+            tell(f"\r{line[: width - 1]}\x1b[K", nl=False)
             self._has_status = True
         elif time.monotonic() - self._last_status > _QUIET_SECONDS:
-            click.echo(line[:160], err=True)
+            tell(line[:160])
             self._last_status = time.monotonic()
 
     def clear(self) -> None:
         if self._has_status:
-            click.echo("\r\x1b[K", nl=False, err=True)
+            tell("\r\x1b[K", nl=False)
             self._has_status = False
 
     def output(self, line: str) -> None:
         self.clear()
-        click.echo(f"     | {line}", err=True)
+        tell(f"     | {line}")
 
     def relay(self, block: bytes, err: bool) -> None:
         self.clear()
@@ -80,6 +81,12 @@ class Warnings(Terminal):
             self.lines.append(text)
 
 
+def tell(text: str, nl: bool = True, err: bool = True) -> None:
+    """Work goes on if nobody reads of it, as under `| head -1`."""
+    with suppress(OSError):
+        click.echo(text, nl=nl, err=err)
+
+
 def columns(stream: TextIO) -> int:
     if caller.current:
         return caller.current.columns
@@ -87,7 +94,25 @@ def columns(stream: TextIO) -> int:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    """An iterator, at the top or under a key there, is printed as a list without ever being held whole."""
+    sys.stdout.writelines(_json_parts(value, "\n"))
+    sys.stdout.write("\n")
+    sys.stdout.flush()
+
+
+def _json_parts(value: Any, newline: str) -> Iterator[str]:
+    is_object = isinstance(value, dict) and newline == "\n"
+    if not (is_object or isinstance(value, Iterator)):
+        yield json.dumps(value, indent=2).replace("\n", newline)
+        return
+    pairs = ((f"{json.dumps(key)}: ", item) for key, item in value.items()) if is_object else (("", i) for i in value)
+    opening, closing = "{}" if is_object else "[]"
+    before = opening
+    for key, item in pairs:
+        yield f"{before}{newline}  {key}"
+        yield from _json_parts(item, f"{newline}  ")
+        before = ","
+    yield (newline if before == "," else opening) + closing
 
 
 def write_bytes(block: bytes, err: bool = False) -> None:
@@ -102,8 +127,3 @@ def hand_over(argv: Sequence[str], variables: Mapping[str, str]) -> None:
         caller.current.tell("shell", [argv, os.getcwd()])
     else:
         os.execvpe(argv[0], list(argv), variables)
-
-
-def printable(text: str) -> str:
-    """For text that a program or another machine has chosen."""
-    return "".join(character if character.isprintable() else "?" for character in text)

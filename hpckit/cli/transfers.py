@@ -2,33 +2,30 @@
 
 import functools
 import os
-import shutil
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hpckit.api import pushing, routing, tracking, watching
-from hpckit.cli import listings, output, places
+from hpckit.api import pushing, routing, tracking
+from hpckit.cli import listings, places
+from hpckit.cli.results_host import NO_REPO, offer_results, push_here, usual_repo
+from hpckit.cli.terminal import Terminal
 from hpckit.errors import HpckitError, InputError
 from hpckit.hosts.ssh import Unreachable
 from hpckit.results import copying
-from hpckit.results.bundle import Item, bundle
+from hpckit.results.bundle import Item
 from hpckit.results.landing import Fetch, Pulled, land
-from hpckit.runs.lookup import NoSuchRun, find_run
+from hpckit.runs.lookup import find_run
 from hpckit.spec.config import valid_config
 from hpckit.spec.experiment import LOCAL
-from hpckit.spec.load import Overrides, load_file
-from hpckit.spec.outcomes import FROM_THE_ENVIRONMENT, Results, repository
-from hpckit.spec.problems import BadValue, Problems, shown
+from hpckit.spec.outcomes import Results
+from hpckit.spec.problems import shown
 from hpckit.spec.project import locate
-from hpckit.spec.secrets import hub_token, optional_secrets
+from hpckit.spec.secrets import hub_token
 from hpckit.spec.values import name_from
 
 if TYPE_CHECKING:
     from hpckit.results.repository import Repository
-
-_NO_REPO = "No repository is named. Pass --repo my-name/my-results, or set HF_REPO or `results.push`."
 
 
 class Origin(NamedTuple):
@@ -39,26 +36,13 @@ class Origin(NamedTuple):
     fetch: Fetch
 
 
-def usual_repo(typed: str | None) -> str | None:
-    """The flag's, else that of this folder's exp.yaml, else HF_REPO."""
-    if not typed:
-        with suppress(HpckitError):
-            target = load_file(Path("exp.yaml"), Overrides(), Problems(), valid_config().defaults)[0].results
-            typed = target.push if target and target.push != FROM_THE_ENVIRONMENT else None
-    named = typed or optional_secrets(["HF_REPO"], locate(Path.cwd())).get("HF_REPO")
-    try:
-        return named and repository(named)
-    except BadValue as error:
-        raise InputError(f"{'--repo' if typed else 'HF_REPO'}: {error}") from None
-
-
 def _open(repo: str) -> "Repository":
     from hpckit.results.repository import Repository
 
     return Repository(repo, hub_token(locate(Path.cwd())))
 
 
-def list_results(repo: str | None, cluster: str | None, terminal: output.Terminal) -> list[dict[str, Any]]:
+def list_results(repo: str | None, cluster: str | None, terminal: Terminal) -> list[dict[str, Any]]:
     runs = (row["shown"] for row in listings.list_everywhere(cluster, True, True, terminal).rows)
     rows = {
         run["uuid"][:8]: {key: run[key] for key in ("id", "state", "submitted")}
@@ -87,7 +71,7 @@ def list_results(repo: str | None, cluster: str | None, terminal: output.Termina
 
 
 def find_origin(
-    typed: str | None, place: str | None, repo: str | None, cluster: str | None, terminal: output.Terminal
+    typed: str | None, place: str | None, repo: str | None, cluster: str | None, terminal: Terminal
 ) -> Origin:
     with suppress(InputError):
         own = find_run(tracking.open_store(), typed).experiment.results
@@ -107,13 +91,13 @@ def find_origin(
                 raise
             terminal.warn(f"{error}\nTrying the Hub instead.")
     if not repo:
-        raise InputError(_NO_REPO)
+        raise InputError(NO_REPO)
     if not typed:
         raise InputError("Name the run. `hpckit results list` shows those on the Hub.")
     return _on_the_hub(typed, _open(repo), terminal)
 
 
-def _on_its_host(typed: str | None, cluster: str | None, may_lack: bool, terminal: output.Terminal) -> Origin | None:
+def _on_its_host(typed: str | None, cluster: str | None, may_lack: bool, terminal: Terminal) -> Origin | None:
     words = [] if typed is None else [typed]
     config, (host,) = places.hosts_of(words, cluster)
     if config and host:
@@ -130,7 +114,7 @@ def _on_its_host(typed: str | None, cluster: str | None, may_lack: bool, termina
     )
 
 
-def _on_the_hub(typed: str, hub: "Repository", terminal: output.Terminal) -> Origin:
+def _on_the_hub(typed: str, hub: "Repository", terminal: Terminal) -> Origin:
     word, entries = typed.rpartition(":")[2], hub.entries()
     exact = [
         entry for entry in entries if word in (entry.id, f"{entry.id}_{entry.uuid}", entry.path.removeprefix("runs/"))
@@ -150,7 +134,7 @@ def _on_the_hub(typed: str, hub: "Repository", terminal: output.Terminal) -> Ori
     return Origin("hub", entry.id, manifest.uuid, manifest.items, fetch)
 
 
-def pull(origin: Origin, out: Path | None, terminal: output.Terminal) -> tuple[Path, Pulled]:
+def pull(origin: Origin, out: Path | None, terminal: Terminal) -> tuple[Path, Pulled]:
     folder = out or Path("results", name_from(origin.label.rpartition(":")[2]))
     return folder, land(folder, origin.uuid, origin.items, origin.fetch, terminal)
 
@@ -165,8 +149,8 @@ def push(typed: str | None, repo: str | None, public: bool, cluster: str | None)
         and ("/" in typed or not routing.places_of(valid_config(), typed))
     ):
         if not usual:
-            raise InputError(_NO_REPO)
-        pushed = pushing.push_folder(Path(typed), Results(usual, not public), terminal := output.Terminal())
+            raise InputError(NO_REPO)
+        pushed = pushing.push_folder(Path(typed), Results(usual, not public), terminal := Terminal())
         terminal.clear()
         return pushed
     words = [os.path.abspath(str(typed))] if is_a_runs_folder else [] if typed is None else [typed]
@@ -174,31 +158,3 @@ def push(typed: str | None, repo: str | None, public: bool, cluster: str | None)
         words, cluster, push_here, with_secrets=True, named=named, usual=usual, public=public
     )
     return pushing.Pushed(*answer)
-
-
-def offer_results(typed: Sequence[str], may_lack: bool) -> dict[str, Any] | None:
-    """Where the run is."""
-    store, terminal = tracking.open_store(), output.Terminal()
-    try:
-        (run,) = tracking.find_runs(store, typed)
-    except NoSuchRun:
-        if may_lack:
-            return None
-        raise
-    if not (known := watching.bring_home(store, run, terminal))[run.id].finished:
-        terminal.warn(f"{run.label} is still {known[run.id].state}. Pull again later for the rest.")
-    pushing.push_what_is_due(store, [run], known, terminal)
-    return {"label": run.label, "uuid": run.record["uuid"], "items": bundle(store, run), "rsync": shutil.which("rsync")}
-
-
-def push_here(typed: Sequence[str], named: str | None, usual: str | None, public: bool) -> pushing.Pushed:
-    """Where the run is."""
-    store, terminal = tracking.open_store(), output.Terminal()
-    (run,) = tracking.find_runs(store, typed)
-    own = run.experiment.results
-    if not (repo := named or (own and own.push) or usual or usual_repo(None)):
-        raise InputError(_NO_REPO)
-    target = Results(repo, not public and (not own or own.private or repo != own.push))
-    pushed = pushing.push_run(store, run, tracking.statuses(store, [run], terminal)[run.id], target, terminal)
-    terminal.clear()
-    return pushed

@@ -20,10 +20,11 @@ def wait(typed: tuple[str, ...], as_json: bool) -> None:
     """
     from hpckit.api import tracking
     from hpckit.cli import following, output
+    from hpckit.cli.terminal import Terminal
 
     store = tracking.open_store()
     runs = tracking.find_runs(store, typed)
     unfinished = [run for run in runs if not run.outcome]
-    known = following.wait_for(store, runs, output.Terminal())
+    known = following.wait_for(store, runs, Terminal())
     output.print_runs(runs, known, as_json)
     following.exit_by_outcome(runs, known, unfinished)

@@ -21,11 +21,12 @@ def why(typed: str | None, as_json: bool) -> None:
     """
     from hpckit.api.explaining import explain
     from hpckit.cli import output
+    from hpckit.cli.terminal import Terminal, print_json
 
-    subject, explanation = explain(typed, output.Terminal())
+    subject, explanation = explain(typed, Terminal())
     if as_json:
         run, job = subject.run, subject.job
-        output.print_json(
+        print_json(
             {"id": run.label if run else None, "job_id": job.id or None, "state": job.state, **explanation._asdict()}
         )
     else:

@@ -15,7 +15,7 @@ from hpckit.environments.tools import Workshop
 from hpckit.errors import InputError
 from hpckit.extras import need_package
 from hpckit.files import for_display, write_atomically
-from hpckit.processes import Finished, without_passwords
+from hpckit.processes import Finished, quoted, without_passwords
 
 _HEADER = "# Locked by hpckit from {name}, with conda-lock and uv. Commit it. To solve it anew: hpckit env lock\n"
 
@@ -86,4 +86,4 @@ def _reason(done: Finished) -> str:
         said = [entry["message"] for entry in answer.get("log_history", []) if entry.get("level") == "error"] or said
     errors = re.search(r"(?s)    STDERR:\n(.*?)(\nTraceback|$)", dump or before)
     reason = "\n".join(said) or (errors[1] if errors else done.lines[-1] if done.lines else "")
-    return Finished(1, reason.splitlines()[:30]).tail(30)
+    return quoted(reason.splitlines()[:30], 30)

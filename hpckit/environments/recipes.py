@@ -110,7 +110,7 @@ class Builder:
 
         assert self.source
         assert self.recipe.lock
-        turn = self.config.storage / "cache" / "locks" / short_hash(str(self.recipe.lock))
+        turn = locks.turn_file(self.config.storage, str(self.recipe.lock))
         with locks.exclusive(turn, lambda: self.progress.status("waiting for another command that locks it")):
             if not anew and (lock := self.current_lock()):
                 return lock

@@ -16,7 +16,7 @@ from hpckit import locks
 from hpckit.environments.finding import find_conda
 from hpckit.errors import HpckitError, InputError
 from hpckit.extras import SHARED_PROGRAMS, need_package
-from hpckit.processes import Finished, run_tool
+from hpckit.processes import Finished, quoted, run_tool
 from hpckit.progress import Progress
 from hpckit.script.render import render_modules
 from hpckit.spec.config import Config
@@ -126,7 +126,7 @@ def _with_modules(modules: Sequence[str]) -> dict[str, str]:
     script = f"set -e\n{{\n{render_modules(modules)}\n}} >&2\nenv -0"
     done = subprocess.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        said = Finished(1, done.stderr.decode(errors="replace").splitlines()).tail(8)
+        said = quoted(done.stderr.decode(errors="replace").splitlines(), 8)
         raise InputError(f"`module load {' '.join(modules)}` fails on this machine:\n{said}")
     return {name: value for name, _, value in (e.partition("=") for e in os.fsdecode(done.stdout).split("\0") if e)}
 

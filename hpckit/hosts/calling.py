@@ -12,7 +12,7 @@ from hpckit.errors import HpckitError
 from hpckit.hosts import build
 from hpckit.hosts.ssh import FAILED, Connection
 from hpckit.hosts.wire import GREETING, HEARTBEAT, Wire, as_word
-from hpckit.processes import Finished
+from hpckit.processes import quoted
 from hpckit.progress import Progress
 
 _ONLY_IF_OPEN = "-oProxyCommand=false"  # with no login to share, ssh then fails at once
@@ -54,7 +54,7 @@ class Call:
                 install(self.connection, self._pip_mirror, progress)
                 has_installed = True
             else:
-                said = Finished(code, self.errors().splitlines()).tail(8)
+                said = quoted(self.errors().splitlines(), 8)
                 raise HpckitError(f"hpckit does not start on {self.connection.host.name}:\n{said}")
             self._start()
         threading.Thread(target=self._beat, daemon=True).start()

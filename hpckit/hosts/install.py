@@ -10,7 +10,7 @@ from hpckit.errors import HpckitError
 from hpckit.files import data_folder
 from hpckit.hosts import build
 from hpckit.hosts.ssh import FAILED, Connection
-from hpckit.processes import Finished, without_passwords
+from hpckit.processes import quoted, without_passwords
 from hpckit.progress import Progress
 
 
@@ -44,11 +44,11 @@ def install(connection: Connection, pip_mirror: str, progress: Progress) -> None
                         progress.step("setup", f"this hpckit is installed on {name}, in {text}")
                     return
                 elif kind == "hpckit-fail":
-                    detail = Finished(1, [line for line in said if "rror" in line or "ERROR" in line]).tail(3)
+                    detail = quoted([line for line in said if "rror" in line or "ERROR" in line], 3)
                     raise HpckitError(f"hpckit cannot be set up on {name}: {text}.\n{detail}".strip())
                 else:
                     said.append(f"{kind} {text}")
     if ssh.returncode == FAILED:
         raise connection.unreachable("\n".join(said))
     needs = "It needs bash, tar and base64, and a login shell that runs commands"
-    raise HpckitError(f"hpckit cannot be set up on {name}. {needs}:\n{Finished(1, said).tail(5)}")
+    raise HpckitError(f"hpckit cannot be set up on {name}. {needs}:\n{quoted(said, 5)}")

@@ -16,7 +16,7 @@ from hpckit.progress import Progress
 
 
 def offer_key(connection: Connection, progress: Progress) -> None:
-    """If the login took a password."""
+    """Offer to install a key, if the login took a password."""
     argv = [*connection.argv("-T", "-oControlPath=none"), connection.alias, "exit"]
     # With no terminal of its own, a bastion's ssh cannot ask either.
     tried = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)

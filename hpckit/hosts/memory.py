@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit import locks
-from hpckit.files import write_atomically
+from hpckit.files import read_json, write_atomically
 
 _MOST_RUNS = 1000
 
@@ -22,7 +22,7 @@ def machine_id(storage: Path) -> str:
         storage.mkdir(0o700, parents=True, exist_ok=True)
         with locks.exclusive(file.with_suffix(".lock"), lambda: None):
             if not file.exists():
-                write_atomically(file, os.urandom(8).hex())
+                write_atomically(file, os.urandom(8).hex(), is_durable=True)
     return file.read_text()
 
 
@@ -33,9 +33,8 @@ class Memory:
 
     def read(self) -> dict[str, Any]:
         """`runs` has each id's time, `newest` each project's last submit, and `secrets` the names that were sent."""
-        with suppress(OSError, ValueError):
-            return dict(json.loads(self._file.read_bytes()))
-        return {"runs": {}, "newest": {}, "secrets": []}
+        nothing: dict[str, Any] = {"runs": {}, "newest": {}, "secrets": []}
+        return read_json(self._file, *nothing) or nothing
 
     def note(self, runs: Mapping[str, float], project: str | None = None, secrets: Mapping[str, str] = {}) -> None:
         """Only shortcuts, so a full disk costs nothing else."""

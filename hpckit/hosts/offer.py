@@ -13,8 +13,8 @@ from hpckit.runs.record import Code
 from hpckit.spec.experiment import Experiment, is_rooted
 from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
-from hpckit.spec.units import describe_bytes
-from hpckit.staging.gaps import named_words, some
+from hpckit.spec.units import describe_bytes, listed
+from hpckit.staging.gaps import named_words
 from hpckit.staging.inputs import input_paths, pattern_base
 from hpckit.staging.listing import CHECKPOINTS, DEFAULT_INPUTS, NEVER, Listing
 
@@ -155,7 +155,7 @@ class Offer:
                 else ""
             )
             by_reason.setdefault(reason, []).append(path + "/" * os.path.isdir(self.project / path) + size)
-        return "; ".join(f"{reason}: {some(paths)}" for reason, paths in sorted(by_reason.items()))
+        return "; ".join(f"{reason}: {listed(paths)}" for reason, paths in sorted(by_reason.items()))
 
     def named_but_skipped(self) -> list[str]:
         tops = tuple(f"{path}/" for path, reason in self._left_out().items() if reason != "--skip-data")

@@ -13,7 +13,7 @@ from hpckit.errors import HpckitError
 from hpckit.files import data_folder
 from hpckit.hosts import build
 from hpckit.hosts.ssh import Connection
-from hpckit.processes import Finished
+from hpckit.processes import quoted
 from hpckit.progress import Progress
 from hpckit.spec.units import describe_bytes
 
@@ -79,9 +79,7 @@ def _rsync(
             lines = [line for line in errors.read().decode(errors="replace").splitlines() if "rsync" in line]
             if doing == "fetching" and lines[1:] and all("No such file" in line or "code 23" in line for line in lines):
                 return  # a running job has replaced a file since it was listed
-            raise HpckitError(
-                f"The transfer with {name} broke off. Run it again to go on.\n{Finished(1, lines[:3]).tail()}"
-            )
+            raise HpckitError(f"The transfer with {name} broke off. Run it again to go on.\n{quoted(lines[:3])}")
 
 
 def _show_progress(process: "subprocess.Popen[bytes]", total: int, doing: str, progress: Progress) -> None:

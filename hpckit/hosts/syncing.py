@@ -13,8 +13,7 @@ from hpckit.hosts import rsync
 from hpckit.hosts.calling import Call
 from hpckit.hosts.offer import Offer, signature
 from hpckit.progress import Progress
-from hpckit.spec.units import describe_bytes, plural
-from hpckit.staging.gaps import some
+from hpckit.spec.units import describe_bytes, listed, plural
 
 ASKS_ABOVE = 5 * 1024**3  # bytes
 
@@ -31,7 +30,9 @@ def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, prog
     alike = {path: offered[path] for path, copy in plan["doubtful"].items() if _is_alike(offer, path, copy)}
     edited = {path: copy for path, copy in sorted(plan["doubtful"].items()) if path not in alike and path in offer.code}
     if own := sorted({*plan["blocked"], *(plan["doubtful"].keys() - alike.keys() - edited.keys())}):
-        progress.warn(f"{name} has its own {some(own)}, which is kept and used. To send yours, remove it in {far.path}")
+        progress.warn(
+            f"{name} has its own {listed(own)}, which is kept and used. To send yours, remove it in {far.path}"
+        )
     to_send = [*plan["send"], *(edited if policy.on_edit == "force" else ())]
     if policy.on_edit == "pull":
         alike |= _pull(call, offer.project, far, edited | plan["made_there"], progress)
@@ -50,12 +51,12 @@ def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, prog
     if skipped := offer.describe_skipped():
         progress.step("skip", skipped)
     if gone and policy.prunes:
-        progress.step("prune", f"deleted on {name}: {some(gone)}")
+        progress.step("prune", f"deleted on {name}: {listed(gone)}")
     elif gone and not offer.skips_data:
-        progress.warn(f"Gone here, but jobs on {name} still see it: {some(gone)}. To delete it: hpckit sync --prune")
+        progress.warn(f"Gone here, but jobs on {name} still see it: {listed(gone)}. To delete it: hpckit sync --prune")
     if named := offer.named_but_skipped():
         progress.warn(
-            f"The command names {some(named)}, which is not sent. If the job reads it, list it under `inputs`."
+            f"The command names {listed(named)}, which is not sent. If the job reads it, list it under `inputs`."
         )
     call.wire.send("received", {"paths": to_send, "alike": alike})
 
@@ -77,10 +78,12 @@ def _point_out(edited: Mapping[str, Any], name: str, policy: Policy, progress: P
     both = [path for path, copy in edited.items() if copy["original_changed"]]
     if both and policy.on_edit == "refuse":
         raise InputError(
-            f"{some(both)} was changed both here and on {name}. "
+            f"{listed(both)} was changed both here and on {name}. "
             "`hpckit sync --pull` fetches that version to merge, and `hpckit sync --force` replaces it."
         )
-    progress.warn(f"{some(list(edited))} was edited on {name}, and that version is used. Fetch it: hpckit sync --pull")
+    progress.warn(
+        f"{listed(list(edited))} was edited on {name}, and that version is used. Fetch it: hpckit sync --pull"
+    )
 
 
 def _pull(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpckit import caller, locks
 from hpckit.errors import InputError
-from hpckit.files import for_display, short_hash, write_atomically
+from hpckit.files import for_display, write_atomically
 from hpckit.spec.env_files import PINS_NAME
 from hpckit.spec.repos import Repo
 from hpckit.spec.text import read_text
@@ -17,7 +17,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 class Pins:
     def __init__(self, project: Path, storage: Path) -> None:
-        self.file, self._turn = project / PINS_NAME, storage / "cache" / "locks" / short_hash(str(project))
+        self.file, self._turn = project / PINS_NAME, locks.turn_file(storage, str(project))
 
     def get(self, repo: Repo) -> str | None:
         return repo.branch if COMMIT.fullmatch(repo.branch) else self._read().get(_key(repo))

@@ -14,7 +14,6 @@ from hpckit.results.metrics import Metrics
 from hpckit.results.series import as_json
 from hpckit.runs.outputs import outputs
 from hpckit.runs.run import JOURNAL_NAME, LOG_NAME, TRIAL_SCRIPT_NAME, TRIALS_NAME, USAGE_PREFIX, Run
-from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
 from hpckit.spec.project import RECORD_NAME, TREE_NAME, is_synced
 from hpckit.spec.writing import as_typed
@@ -32,21 +31,21 @@ class Item(NamedTuple):
     link: str | None = None  # such as last.ckpt, to another of the files
 
 
-def bundle(store: Store, run: Run) -> list[Item]:
+def bundle(run: Run) -> list[Item]:
     if not run.is_sweep:
-        return _of_one(store, run)
+        return _of_one(run)
     trials = Trials(run)
     own = [run.script, run.log, *(run.dir / name for name in (RECORD_NAME, JOURNAL_NAME, TRIAL_SCRIPT_NAME))]
     items = items_under(run.dir, [*own, *_summaries(run)])
     for trial in (Trial(trials, number) for number in sorted(trials.ranked())):
-        inside = (item for item in _of_one(store, trial) if item.path != TRIAL_SCRIPT_NAME)
+        inside = (item for item in _of_one(trial) if item.path != TRIAL_SCRIPT_NAME)
         items += (item._replace(path=f"{TRIALS_NAME}/{trial.number}/{item.path}") for item in inside)
         _check_number(items, run.dir)
     return items
 
 
-def _of_one(store: Store, run: Run) -> list[Item]:
-    code = store.code(frozen["snapshot"]) if (frozen := run.record["code"]) else None
+def _of_one(run: Run) -> list[Item]:
+    code = run.code_dir
     own = [run.own_script, run.dir / RECORD_NAME, *run.dir.glob(f"{USAGE_PREFIX}*"), *_summaries(run)]
     items = items_under(run.dir, [*outputs(run, code), *own]) + items_under(run.script.parent, [run.script])
     items += _written_to_the_project(run) if not code and is_synced(run.source.project) else []
@@ -75,7 +74,7 @@ def _summaries(run: Run) -> Iterator[Path]:
     texts = {"hpckit-experiment.yaml": yaml.safe_dump(as_typed(run.experiment), sort_keys=False, allow_unicode=True)}
     for name, text in (texts | {"hpckit-metrics.json": "".join(as_json(found)) + "\n"}).items():
         with suppress(OSError):  # on full storage, the rest is needed all the more
-            if not (file := run.dir / name).exists() or file.read_text() != text:
+            if not (file := run.dir / name).exists() or file.read_text(errors="replace") != text:
                 write_atomically(file, text)
             yield file
 

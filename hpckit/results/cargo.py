@@ -13,7 +13,6 @@ from hpckit.results.bundle import Item, bundle
 from hpckit.results.event_files import find_event_files
 from hpckit.runs.outputs import is_unchanged
 from hpckit.runs.run import TRIALS_NAME, Run
-from hpckit.runs.store import Store
 from hpckit.spec.project import RECORD_NAME, TREE_NAME
 
 _IN_A_TREE = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?{TREE_NAME}/(.*)", re.DOTALL)
@@ -40,8 +39,7 @@ def with_checksums(run: Run, on_progress: Callable[[], None]) -> list[Item]:
 def _walk(run: Run, path: Path, above: frozenset[str] = frozenset()) -> Iterator[Item]:
     """A link to somewhere else on the machine is followed, unless that is hpckit's own, like a model's cache."""
     name, real = os.path.relpath(path, run.dir), os.path.realpath(path)
-    code, in_tree = run.record["code"], _IN_A_TREE.fullmatch(name)
-    frozen = run.storage / "code" / code["snapshot"] / in_tree[1] if code and in_tree else None
+    frozen = run.code_dir / in_tree[1] if (in_tree := _IN_A_TREE.fullmatch(name)) and run.code_dir else None
     if _STAYS.fullmatch(name) or path.name == "__pycache__" or (frozen and is_unchanged(path, frozen)):
         return
     with suppress(FileNotFoundError):  # a running job replaces its files
@@ -79,9 +77,9 @@ def gather(top: Path, since: float, into: Path, besides: Path | None = None) -> 
                         shutil.move(file, target)
 
 
-def is_all_in_the_results(store: Store, run: Run) -> bool:
+def is_all_in_the_results(run: Run) -> bool:
     """Results leave out some things, such as what a link leads to."""
     from hpckit.results.repository import Repository
 
-    results = {item.path for item in bundle(store, run) if Repository.takes(item.path)}
+    results = {item.path for item in bundle(run) if Repository.takes(item.path)}
     return all(item.path in results or Path(item.path).name.startswith("hpckit-") for item in _walk(run, run.dir))

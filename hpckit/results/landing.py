@@ -3,13 +3,12 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hpckit import locks
 from hpckit.errors import InputError
-from hpckit.files import file_digest, for_display, is_inside, remove_tree, write_atomically
+from hpckit.files import file_digest, for_display, is_inside, read_json, remove_tree, write_atomically
 from hpckit.progress import Progress
 from hpckit.results.bundle import Item
 
@@ -33,22 +32,20 @@ def land(folder: Path, uuid: str, items: Sequence[Item], fetch: Fetch, progress:
     if is_new:  # results in a project are neither to be committed nor to be frozen with the next job
         write_atomically(folder / ".gitignore", "*\n")
     with locks.exclusive(own / "lock", lambda: progress.status("waiting for another pull")):
-        state = {"uuid": uuid, "files": {}}
-        with suppress(OSError, ValueError):
-            state = json.loads((own / "pulled.json").read_bytes())
+        state = read_json(own / "pulled.json", "uuid", "files") or {"uuid": uuid, "files": {}}
         if state["uuid"] != uuid:
             raise InputError(f"{for_display(folder)} holds the results of another run. Choose a folder with -o.")
-        pulled: dict[str, list[str | None]] = state["files"]  # type: ignore[assignment]
-        if unsafe := [item.path for item in items if not _is_safe(folder, item)]:
-            progress.warn(f"{unsafe[0]!r} would lead out of {for_display(folder)}, so it is left out.")
+        pulled: dict[str, list[str | None]] = state["files"]
+        if unsafe := {item.path for item in items if not _is_safe(folder, item)}:
+            progress.warn(f"{min(unsafe)!r} would lead out of {for_display(folder)}, so it is left out.")
         items = [item for item in items if item.path not in unsafe]
         wanted = [i for i in items if pulled.get(i.path, [None])[0] != i.stamp or not os.path.lexists(folder / i.path)]
         write_atomically(folder / INCOMPLETE_NAME, "Run the same `hpckit results pull` again to go on.\n")
-        kept = [
+        kept = {
             i.path
             for i in wanted
             if i.path in pulled and os.path.lexists(folder / i.path) and _state(folder / i.path) != pulled[i.path][1]
-        ]
+        }
         wanted, arrived = [item for item in wanted if item.path not in kept], list[Item]()
         try:
             fetch([item for item in wanted if item.link is None], own / "incoming")
@@ -59,12 +56,12 @@ def land(folder: Path, uuid: str, items: Sequence[Item], fetch: Fetch, progress:
                     pulled[item.path] = [item.stamp, _state(folder / item.path)]
                     arrived.append(item)
                 else:
-                    kept.append(item.path)
+                    kept.add(item.path)
         finally:
             write_atomically(own / "pulled.json", json.dumps(state))
         remove_tree(own / "incoming")
         (folder / INCOMPLETE_NAME).unlink()
-    return Pulled(len(items), len(arrived), sum(item.size for item in arrived), kept)
+    return Pulled(len(items), len(arrived), sum(item.size for item in arrived), sorted(kept))
 
 
 def _is_safe(folder: Path, item: Item) -> bool:

@@ -154,7 +154,7 @@ class Metrics:
 
 def event_files(run: Run) -> list[Path]:
     """Not those that came with the code."""
-    code = run.storage / "code" / frozen["snapshot"] if (frozen := run.record["code"]) else None
+    code = run.code_dir
     found = find_event_files(run.dir)
     return [p for p in found if not (code and p.is_relative_to(run.tree) and (code / p.relative_to(run.tree)).exists())]
 

@@ -28,7 +28,12 @@ def _samples(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
         with suppress(OSError), open(path, "rb") as file:
             for line in file:
                 with suppress(ValueError, KeyError, TypeError):  # a node may die in the middle of a line
-                    if (row := json.loads(line))["seconds"] > 0 and row["time"]:
+                    if (row := json.loads(line))["seconds"] > 0 and row.keys() >= {
+                        "time",
+                        "cpu_seconds",
+                        "cpus",
+                        "limit",
+                    }:
                         yield path.name.removeprefix(USAGE_PREFIX), row
 
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.runs.status import Attempt, Status
+from hpckit.runs.status import FINISHED_STATES, Attempt, Status
 
 _KILLED_BY_TERM = 143
 
@@ -39,9 +39,11 @@ class Events:
         self._by_task: dict[str, dict[str, Event]] = {"": {}}
         for line in text.split("\n")[:-1]:  # a line without its end is still being written
             words = line.split()
+            task = words.pop().removeprefix("task=") if words and words[-1].startswith("task=") else ""
             if len(words) < 3 or not words[0].isdecimal():
                 continue
-            task = words.pop().removeprefix("task=") if words[-1].startswith("task=") else ""
+            if words[1] == "end" and words[2] not in (*FINISHED_STATES, "trials"):  # torn, and joined to the next
+                continue
             events = self._by_task.setdefault(task, {})
             if words[1] == "start":  # after a requeue, how the attempt before ended does not count
                 self._earlier += [dict(events)] if "start" in events and not task else []

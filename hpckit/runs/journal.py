@@ -2,14 +2,39 @@
 
 import fcntl
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from hpckit.runs.run import JOURNAL_NAME, Run
 
-Entry = dict[str, Any]
+_KEYS = (
+    *("trial", "round", "state", "reason", "value", "exit_code", "started", "ended", "params", "point", "rung"),
+    *("stopped_at", "worker", "job", "node", "restarts", "pauses", "interruptions", "gpu", "gpu_peak", "gpu_size"),
+)
+_REPEATED = frozenset({"state", "worker", "node"})
+
+
+class Entry:
+    """What is known of a trial. It reads like a dict, in a quarter of the memory, as there may be 100,000."""
+
+    __slots__ = _KEYS
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key)
+
+    def __contains__(self, key: str) -> bool:
+        return hasattr(self, key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self, key, default)
+
+    def update(self, line: Mapping[str, Any]) -> "Entry":
+        for key in line.keys() & _KEYS:
+            setattr(self, key, sys.intern(str(line[key])) if key in _REPEATED else line[key])
+        return self
 
 
 class Journal:
@@ -21,7 +46,9 @@ class Journal:
         self._again = set(layout["again"] or ()) if layout else set()
         self.trials: dict[int, Entry] = {}
         self.rungs: list[Entry] = []
-        self.halt: Entry | None = None
+        self.halt = False  # no more trials are to start
+        self.releases = 0  # how often a trial was given back
+        self.longest = 0  # seconds that a trial has taken
         self._offset = 0
         self._held: IO[bytes] | None = None
         self.read()
@@ -33,7 +60,7 @@ class Journal:
     def state(self, number: int) -> str:
         entry = self.trials.get(number)
         is_repeated = entry and entry["round"] < self.round and number in self._again
-        return str(entry["state"]) if entry and not is_repeated else "PENDING"
+        return str(entry.get("state", "PENDING")) if entry and not is_repeated else "PENDING"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,16 +90,24 @@ class Journal:
         file.seek(self._offset)
         while (block := b"".join(file.readlines(1024**2))) and (whole := block[: block.rfind(b"\n") + 1]):
             self._offset += len(whole)
-            for entry in _entries(whole):
-                if "rung" in entry:
-                    self.rungs.append(entry)
-                elif "halt" in entry:
-                    self.halt = entry if entry["round"] == self.round else None
-                else:
-                    self.trials.setdefault(entry["trial"], {}).update(entry)
+            for line in _parsed(whole):
+                with suppress(KeyError, TypeError):  # a damaged one
+                    self._take_line(line)
+
+    def _take_line(self, line: dict[str, Any]) -> None:
+        is_current = line["round"] == self.round
+        if "halt" in line:
+            self.halt = is_current
+        elif "rung" in line:
+            self.rungs.append(Entry().update(line))
+        else:
+            entry = self.trials.setdefault(line["trial"], Entry()).update(line)
+            self.releases += line.get("state") == "PENDING"
+            if line.get("ended") and "started" in entry:
+                self.longest = max(self.longest, line["ended"] - entry["started"])
 
 
-def _entries(lines: bytes) -> list[Entry]:
+def _parsed(lines: bytes) -> list[Any]:
     with suppress(ValueError):
         return list(json.loads(b"[" + lines[:-1].replace(b"\n", b",") + b"]"))
     found = []

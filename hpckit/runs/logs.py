@@ -52,7 +52,7 @@ class RankReader(LogReader):
             whole, end, rest = block.rpartition(b"\n")
             if end:
                 yield self._line.findall(self._unfinished + whole + end)
-            self._unfinished = rest if end else self._unfinished + rest
+            self._unfinished = rest if end else (self._unfinished + rest)[:_BLOCK]  # a log may have no line ends
 
 
 def last_text(path: Path, size: int = _BLOCK) -> str:

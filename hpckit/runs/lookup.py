@@ -28,7 +28,7 @@ def find_run(store: Store, typed: str | None) -> Run:
     else:
         matches = _open(store, typed) + _newest_named(store, typed)
     if typed.isascii() and typed.isdecimal():
-        matches += [run for run in store.load(store.ids(), _ignore) if typed in run.all_job_ids]
+        matches += [run for run in store.each(store.ids(), _ignore) if typed in run.all_job_ids]
     if not matches and (trial := re.fullmatch(r"(.+)\.([0-9]{1,9})", typed)):
         matches = _trials_numbered(int(trial[2]), _open(store, trial[1]) + _newest_named(store, trial[1]))
     by_id = {run.id: run for run in matches}
@@ -73,10 +73,14 @@ def _newest_here(store: Store) -> Run:
     around = (
         {str(folder) for folder in here.parents if folder != Path.home()} if not (here / ".git").exists() else set()
     )
-    for run in reversed(store.load(store.ids(), _ignore)):
-        is_from_here = str(here) in (run.record["project"], run.record["submitted_from"])
-        if (is_from_here or run.record["project"] in around) and not run.is_session:
-            return run
+    own = (
+        run
+        for run in store.each(store.ids(), _ignore)
+        if (run.record["submitted_from"] == str(here) or run.record["project"] in (str(here), *around))
+        and not run.is_session
+    )
+    if newest := max(own, key=lambda run: run.record["created"], default=None):
+        return newest
     raise InputError("This project has no runs yet. Submit one, or name one from `hpckit ps -a`.")
 
 

@@ -60,9 +60,11 @@ class Run:
                 raise HpckitError(f"{folder.name} was written by a later hpckit. Upgrade to open it.")
             if missing := FIRST_KEYS - record.keys():
                 raise KeyError(missing)
+            run = cls(folder, record)
+            float(record["created"]), record["experiment"]["run"], run.outcome  # any command relies on these
         except (ValueError, TypeError, KeyError):
-            raise HpckitError(f"The record of {folder.name} is damaged. Its log and outputs are in {folder}") from None
-        return cls(folder, record)
+            raise HpckitError(_damaged(folder)) from None
+        return run
 
     def reload(self) -> None:
         with suppress(OSError, HpckitError):
@@ -79,6 +81,11 @@ class Run:
     @property
     def storage(self) -> Path:
         return self.dir.parent.parent
+
+    @property
+    def code_dir(self) -> Path | None:
+        """Its frozen code. An sbatch script and a debug session have none."""
+        return self.storage / "code" / code["snapshot"] if (code := self.record["code"]) else None
 
     @property
     def is_sweep(self) -> bool:
@@ -180,17 +187,13 @@ class Run:
         earlier = self.record.get("earlier")
         stored = earlier["attempts"] if earlier else []
         attempts = [Attempt(**{key: attempt[key] for key in Attempt._fields}) for attempt in stored]
-        if (
-            self.record["experiment"].get("requeue") and not self.is_sweep
-        ):  # for other runs, `ps` need not read this file
+        # For other runs, `ps` need not read that file.
+        if self.record["experiment"].get("requeue") and not self.is_sweep:
             events = self.events()
             attempts += events.restarted(is_waiting=not status.started)
             if events.is_paused:
                 return attempts
-        if status.started:
-            end = (status.exit_code, status.started, status.ended, status.nodes, status.cause)
-            attempts.append(Attempt(self.job_id, status.state, *end))
-        return attempts
+        return attempts + status.attempts(self.job_id)
 
     @property
     def outcome(self) -> Status | None:
@@ -230,6 +233,13 @@ class Run:
         if self.record["host"] == this_host() and not _is_alive(self.record["pid"]):
             return age < _IN_FLIGHT
         return age < _LONGEST_SUBMIT
+
+
+def _damaged(folder: Path) -> str:
+    events = Events(folder / EVENTS_NAME)
+    job = f"job {start.words[0]}" if (start := events.get("start")) else "its job"
+    live = "" if events.has_ended else f"hpckit cannot follow or cancel {job}, which may still run. "
+    return f"The record of {folder.name} is damaged. {live}Its log and outputs are in {folder}"
 
 
 def secrets_file(folder: Path) -> Path:

@@ -37,6 +37,12 @@ class Status(NamedTuple):
     def finished(self) -> bool:
         return self.state in FINISHED_STATES
 
+    def attempts(self, job_id: str | None) -> list["Attempt"]:
+        """The one that this is the status of, if it has started."""
+        if not self.started:
+            return []
+        return [Attempt(job_id, self.state, self.exit_code, self.started, self.ended, self.nodes, self.cause)]
+
 
 class Attempt(NamedTuple):
     """One start of a run's program."""

@@ -1,23 +1,8 @@
-"""The storage folder.
-
-runs/NAME-N/       the truth about each run
-code/ID/           frozen code
-runtime/ID/        what jobs import from hpckit
-secrets/NAME-N     only where sbatch drops the environment, and only until the run ends
-local/             locks of the local scheduler
-envs/KEY/          built environments
-hub/               the Hub cache, unless the user has another; tables/ and views/ are made from it
-clones/            what `hpckit prepare` has staged for committed scripts
-projects/KEY/      the copy of a project that another machine sends
-hosts/NAME/        what this machine remembers of a host
-cache/, tools/     package caches, and programs that hpckit installed
-counters/NAME      the last N of each name, so that the number of a deleted run is not used again
-index/             shortcuts that are rebuilt when missing
-"""
+"""The storage folder. docs/architecture.md says what is in it."""
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -61,7 +46,7 @@ class Store:
 
     def last_number(self, name: str) -> int:
         try:
-            return int((self.root / "counters" / name).read_text())
+            return max(int((self.root / "counters" / name).read_text()), 0)
         except (OSError, ValueError):
             return max(self.numbers(name), default=0)
 
@@ -77,16 +62,21 @@ class Store:
         return folder
 
     def load(self, ids: Iterable[str], warn: Warn) -> list[Run]:
-        """Those runs, oldest first. One that is damaged must not hide the others."""
-        runs = []
+        """Those runs, oldest first."""
+        return sorted(self.each(ids, warn), key=lambda run: run.record["created"])
+
+    def each(self, ids: Iterable[str], warn: Warn) -> Iterator[Run]:
+        """One at a time, as thousands would fill the memory. One that is damaged must not hide the others."""
         for run_id in ids:
             try:
-                runs.append(Run.load(self.runs / run_id))
+                yield Run.load(self.runs / run_id)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except (HpckitError, PermissionError) as error:
                 warn(str(error))
-        return sorted(runs, key=lambda run: run.record["created"])
+
+    def has_rentals(self) -> bool:
+        return any(self.root.glob("cloud/open/*.json"))
 
     def recent_ids(self) -> list[str]:
         with suppress(OSError):

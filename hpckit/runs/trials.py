@@ -3,7 +3,6 @@
 import math
 import uuid
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +22,11 @@ class Trials:
         self.sweep, self.journal, self.status = sweep, Journal(sweep), status or sweep.outcome
         self.spec, self.metric = Sweep.from_json(sweep.record["experiment"]["sweep"]), sweep.experiment.metric
 
-    def __iter__(self) -> Iterator["Trial"]:
-        return (Trial(self, number) for number in range(self.spec.size))
-
     def folder(self, number: int) -> Path:
         return self.sweep.dir / TRIALS_NAME / str(number)
 
     def entry(self, number: int) -> Entry:
-        return self.journal.trials.get(number, {})
+        return self.journal.trials.get(number) or Entry()
 
     def params(self, number: int) -> dict[str, str]:
         """A search chooses them as the trial starts."""
@@ -177,22 +173,4 @@ class Trial(Run):
                 (self.dir / CANCEL_NAME).touch()
 
     def attempts(self, status: Status) -> list[Attempt]:
-        earlier = self.events().restarted(is_waiting=not status.started)
-        return [
-            *earlier,
-            *(
-                [
-                    Attempt(
-                        self.job_id,
-                        status.state,
-                        status.exit_code,
-                        status.started,
-                        status.ended,
-                        status.nodes,
-                        status.cause,
-                    )
-                ]
-                if status.started
-                else []
-            ),
-        ]
+        return self.events().restarted(is_waiting=not status.started) + status.attempts(self.job_id)

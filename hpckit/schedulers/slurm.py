@@ -17,7 +17,7 @@ from hpckit.schedulers.slurm_states import adopt, matched_statuses, matches, own
 from hpckit.script.directives import options_for
 from hpckit.slurm import jobs
 from hpckit.slurm.commands import SlurmError
-from hpckit.slurm.sbatch import Reply, Trial, drops_variables, read_trial, sbatch, sbatch_command
+from hpckit.slurm.sbatch import Rehearsal, Reply, drops_variables, read_rehearsal, sbatch, sbatch_command
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import Problems
@@ -57,14 +57,14 @@ class SlurmScheduler:
             return False
         return site.secrets == "environment" if site.secrets else not drops_variables(site.sbatch)
 
-    def rehearse(self, script: str, launch: Launch) -> Trial:
+    def rehearse(self, script: str, launch: Launch) -> Rehearsal:
         import tempfile
 
         with tempfile.NamedTemporaryFile() as file:
             file.write(os.fsencode(script))
             file.flush()
             reply = _sbatch(["--test-only", file.name], launch, {"SLURM_TIME_FORMAT": "%s"}, threading.Event())
-        return read_trial(reply)
+        return read_rehearsal(reply)
 
     def submit(self, run: Run, launch: Launch, interrupted: threading.Event) -> None:
         if not run.is_sweep:

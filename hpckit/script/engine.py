@@ -8,6 +8,7 @@ import jinja2
 from jinja2.bccache import Bucket
 
 from hpckit import __version__
+from hpckit.escapes import printable
 from hpckit.files import cache_folder, data_folder
 from hpckit.script import quoting
 
@@ -34,5 +35,5 @@ def environment() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    engine.filters.update(word=quoting.word, expanding=quoting.expanding, comment=quoting.comment)
+    engine.filters.update(word=quoting.word, expanding=quoting.expanding, comment=printable)
     return engine

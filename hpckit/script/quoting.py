@@ -45,10 +45,6 @@ def delimiter(text: str) -> str:
     return end
 
 
-def comment(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
 def directive_value(text: str) -> str:
     """A value for an `#SBATCH` line, where `#` cuts a bare word and a backslash escapes even inside quotes."""
     return text if _SAFE.fullmatch(text) else '"' + re.sub(r'([\\"])', r"\\\1", text) + '"'

@@ -16,7 +16,7 @@ from hpckit.script.directives import as_directives, literal_pattern, options_for
 from hpckit.script.prepared import Staged, prepared_for
 from hpckit.spec.env_files import SHIPPED, is_conda_file, is_venv_file
 from hpckit.spec.experiment import VARIABLE, Experiment, is_path, is_rooted, resolve_path
-from hpckit.spec.project import TREE_NAME, Source
+from hpckit.spec.project import Source
 from hpckit.spec.site import Site
 from hpckit.spec.sweep import Param
 
@@ -27,7 +27,6 @@ class RunPaths(NamedTuple):
     id: str
     dir: Path
     log: Path
-    events_name: str
     code: Path | None  # a debug session has none
     runtime: Path
     project: Path  # the live one
@@ -38,7 +37,6 @@ class RunPaths(NamedTuple):
     staged: Staged | None
     profiler: str | None
     program: Path | None  # hpckit itself, if the job needs it
-    tree_name: str = TREE_NAME
 
 
 def render_standalone(experiment: Experiment, source: Source, site: Site) -> str:
@@ -125,7 +123,6 @@ def render_modules(modules: Sequence[str]) -> str:
 
 def render_wrapper(
     folder: Path,
-    events_name: str,
     batch: Mapping[str, Any],
     header: Sequence[str],
     command: Sequence[str],
@@ -133,7 +130,7 @@ def render_wrapper(
     profiler: str | None,
 ) -> str:
     """The script that starts an existing one."""
-    values = {"id": folder.name, "dir": folder, "events_name": events_name, "header": header, "command": command}
+    values = {"id": folder.name, "dir": folder, "header": header, "command": command}
     return _fill(
         "existing.sh.j2",
         {**values, **batch, "runtime": runtime, "python": sys.executable, "profiler": profiler, "is_packed": False},

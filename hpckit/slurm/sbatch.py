@@ -33,7 +33,7 @@ class Reply(NamedTuple):
     unreachable: bool
 
 
-class Trial(NamedTuple):
+class Rehearsal(NamedTuple):
     """What sbatch would do. It says nothing of a partition's time limit, nor of most QOS limits."""
 
     accepted: bool = False
@@ -63,19 +63,19 @@ def drops_variables(configured: Sequence[str]) -> bool:
     return re.search(r"""export[= ]+["']?(NONE|NIL)""", text, re.IGNORECASE) is not None
 
 
-def read_trial(reply: Reply) -> Trial:
+def read_rehearsal(reply: Reply) -> Rehearsal:
     # From 25.05, a stray word follows the time.
     if match := re.search(r"Job \d+ to start at (\d+)?.*?(?: in partition (\S+))?$", reply.messages, re.MULTILINE):
-        return Trial(True, partition=match[2], start=int(match[1]) if match[1] and len(match[1]) > 8 else None)
+        return Rehearsal(True, partition=match[2], start=int(match[1]) if match[1] and len(match[1]) > 8 else None)
     if re.search(r"Required node not available|Nodes required for job are|temporarily", reply.messages):
-        return Trial(True)  # a real submit would be queued
+        return Rehearsal(True)  # a real submit would be queued
     if not reply.refused or reply.unreachable:
-        return Trial()
+        return Rehearsal()
     own = (
         r"allocation failure|invalid partition specified|error: ([A-Za-z]+|Memory specification can not be satisfied)$"
     )
     site_says = "\n".join(line for line in reply.messages.splitlines() if not re.search(own, line))
-    return Trial(refusal=reply.messages, site_says=site_says)
+    return Rehearsal(refusal=reply.messages, site_says=site_says)
 
 
 def sbatch(

@@ -93,8 +93,9 @@ class Experiment:
         """`setup` and `run` as one text, for searching."""
         return f"{self.setup or ''}\n{self.run if isinstance(self.run, str) else ' '.join(self.run)}"
 
-    def where(self, key: str) -> str:
-        return self.origins.get(key, "")
+    def where(self, *keys: str) -> str:
+        """The line or the flag that set the first of them."""
+        return next(filter(None, map(self.origins.get, keys)), "")
 
     def to_json(self) -> dict[str, Any]:
         """The keys that are set. Run records store this form, so it can only grow."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hpckit.spec.problems import BadValue, shown
@@ -117,3 +118,8 @@ def describe_number(value: float) -> str:
 
 def describe_dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.095 or not amount else f"${amount:.3f}"
+
+
+def listed(words: Iterable[str], most: int = 3) -> str:
+    unique = list(dict.fromkeys(words))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")

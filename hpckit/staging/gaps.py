@@ -10,42 +10,35 @@ from hpckit.files import for_display
 from hpckit.spec.experiment import Experiment, is_path, resolve_path
 from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source
-from hpckit.spec.units import describe_bytes
+from hpckit.spec.units import describe_bytes, listed
 from hpckit.staging.listing import DEFAULT_INPUTS, Listing
-
-_MOST_NAMED = 3
 
 
 def describe_gaps(experiment: Experiment, source: Source, listing: Listing, private: list[str]) -> Iterator[str]:
     sized = {path: f"{path} ({describe_bytes(status.st_size)})" for path, status in sorted(listing.large.items())}
     if shared := [text for path, text in sized.items() if path not in private]:
         yield (
-            f"Large files are linked, not frozen: {some(shared)}. Jobs share them with your project, "
+            f"Large files are linked, not frozen: {listed(shared)}. Jobs share them with your project, "
             "so add any that a job writes to .gitignore."
         )
     if private:
         yield (
-            f"Large files are linked, not frozen: {some([sized[path] for path in private])}. These look like outputs, "
-            "so each job works on a copy. To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
+            f"Large files are linked, not frozen: {listed([sized[path] for path in private])}. These look like "
+            "outputs, so each job works on a copy. To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
         )
     # The command seldom names these, yet the program is likely to read them.
     if hollow := [
         p for p in listing.emptied if os.path.basename(p) in DEFAULT_INPUTS or os.path.islink(source.project / p)
     ]:
-        yield f"Ignored, so empty in the job: {some(sorted(hollow))}. If the job reads one, list it under `inputs`."
+        yield f"Ignored, so empty in the job: {listed(sorted(hollow))}. If the job reads one, list it under `inputs`."
     if listing.live_code:
-        yield f"Code under `inputs` is read live, not frozen: {some(listing.live_code)}."
+        yield f"Code under `inputs` is read live, not frozen: {listed(listing.live_code)}."
     if re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):
         yield "This installs the job's copy of the project into an env that outlives the job. Install it once, by hand."
     if listing.live_links:
-        yield f"Links that leave the frozen code stay live, and jobs share them: {some(sorted(listing.live_links))}."
+        yield f"Links that leave the frozen code stay live, and jobs share them: {listed(sorted(listing.live_links))}."
     yield from _named_but_left_out(experiment, source, listing)
     yield from _live_installs(experiment, source, listing)
-
-
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def named_words(experiment: Experiment) -> list[str]:
@@ -92,7 +85,7 @@ def _live_installs(experiment: Experiment, source: Source, listing: Listing) -> 
             yield "`run` replaces PYTHONPATH, so the editable install would import live code. Set it under `env`."
             return
     if live:
-        yield f"Editable installs outside the frozen code stay live: {some(sorted(live))}."
+        yield f"Editable installs outside the frozen code stay live: {listed(sorted(live))}."
 
 
 def _editable_targets(experiment: Experiment, source: Source) -> Iterator[str]:

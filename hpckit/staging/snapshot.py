@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.errors import InputError
-from hpckit.files import for_display, short_hash, write_atomically
+from hpckit.files import for_display, read_json, short_hash, write_atomically
 from hpckit.runs.store import Store
 from hpckit.staging.listing import Listing
 
 # Some filesystems keep times in whole seconds, so a file this fresh could change again unnoticed.
 _FRESH_NS = 2 * 10**9
+_NO_INDEX: dict[str, Any] = {"snapshot": "none", "secrets": [], "files": {}}
 
 
 class Freezer:
@@ -31,7 +32,7 @@ class Freezer:
         self._searched = sorted(f"{name} {short_hash(value)[:4]}" for name, value in secrets.items())
         self.withheld: dict[str, str] = {}  # files that are linked because they hold a secret, with its name
         self._index_file = store.root / "index" / "code" / short_hash(str(listing.root))
-        self._index = _read_index(self._index_file)
+        self._index = read_json(self._index_file, *_NO_INDEX) or _NO_INDEX
         self._previous = _Tree(store.code(self._index["snapshot"]))
         self._draft = store.code(f".{os.urandom(6).hex()}.tmp")
         self._written: set[str] = set()
@@ -46,6 +47,9 @@ class Freezer:
                     self._publish(snapshot)
                 self._save_index({"snapshot": snapshot, "secrets": self._searched, "files": hashes})
             return snapshot
+        except OSError as error:
+            error.filename = error.filename or str(self._draft.parent)
+            raise
         finally:
             shutil.rmtree(self._draft, ignore_errors=True)
 
@@ -161,10 +165,3 @@ def _digest(data: bytes, mode: int) -> str:
 def _identify(digests: Mapping[str, str], links: Mapping[str, str], folders: Iterable[str]) -> str:
     """Runs record this id, and `is_intact` works it out again, so the formula cannot change."""
     return short_hash(json.dumps([digests, links, sorted(folders)], sort_keys=True))
-
-
-def _read_index(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        index: dict[str, Any] = json.loads(file.read_bytes())
-        return index
-    return {"snapshot": "none", "secrets": [], "files": {}}

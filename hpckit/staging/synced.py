@@ -1,12 +1,11 @@
 """The note beside a project that was sent from another machine. It stands in for git, which stayed there."""
 
 import json
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpckit.files import write_atomically
+from hpckit.files import read_json, write_atomically
 from hpckit.spec.project import SYNCED_NAME
 
 
@@ -27,8 +26,7 @@ class Synced:
 
     @classmethod
     def read(cls, project: Path) -> "Synced":
-        with suppress(OSError, ValueError):
-            stored = json.loads(project.with_name(SYNCED_NAME).read_bytes())
+        if stored := read_json(project.with_name(SYNCED_NAME), "files", "links", "folders", "checkout"):
             files = {path: Sent(*entry[: len(Sent._fields)]) for path, entry in stored["files"].items()}
             return cls(files, stored["links"], stored["folders"], stored["checkout"])
         return cls()

@@ -70,7 +70,7 @@ def processes_of(sessions: Collection[int]) -> dict[int, list[int]]:
 
 
 def is_over(pids: list[int], megabytes: int) -> bool:
-    """The cheap sum counts shared pages many times, so it can only acquit."""
+    """Summing RSS is cheap and counts shared pages many times, so only a sum above the limit needs a closer look."""
     at_most = sum(field(read(f"/proc/{pid}/status"), "VmRSS") for pid in pids) // 1024
     return at_most > megabytes and memory(pids, None)[0] > megabytes
 

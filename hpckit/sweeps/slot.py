@@ -34,11 +34,11 @@ class Slot:
         self.process = self._start(variables, shares.cores(index, slots))
 
     def _start(self, variables: Mapping[str, str], cores: list[int] | None) -> "subprocess.Popen[bytes]":
-        trial, code = self.trial, self.trial.record["code"]
+        trial, code = self.trial, self.trial.code_dir
         is_first = not trial.log.exists()
         trial.dir.mkdir(parents=True, exist_ok=True)
         if code and trial.tree.exists():
-            make_writable(trial.tree, trial.storage / "code" / code["snapshot"])
+            make_writable(trial.tree, code)
         for name in (STOP_NAME, DONE_NAME):
             (trial.dir / name).unlink(missing_ok=True)
         own = {**variables, "HPCKIT_RUN_ID": trial.id, "HPCKIT_RUN_DIR": str(trial.dir)}

@@ -15,7 +15,7 @@ from hpckit.runs.trials import Trial, Trials
 from hpckit.sweeps import shares
 from hpckit.sweeps.allocation import Allocation
 from hpckit.sweeps.layout import per_gpu
-from hpckit.sweeps.ledger import Ledger
+from hpckit.sweeps.recorder import Recorder
 from hpckit.sweeps.slot import AGAIN, KILL_WAIT, Slot
 
 if TYPE_CHECKING:
@@ -44,13 +44,14 @@ class Worker:
 
             self.search = search.Search(self.trials)
         self.gpus = shares.GpuWatch() if per_gpu(self.experiment) > 1 else None
-        self.ledger = Ledger(self.trials, self.job)
+        self.recorder = Recorder(self.trials, self.job)
         self.is_terminated = self.has_run = False
+        self._place = self._releases = 0
         self._slow_tick = self._roll_call = time.monotonic()
 
     def work(self) -> int:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_terminated", True))
-        self.has_run = self.ledger.take_back()
+        self.has_run = self.recorder.take_back()
         self._fill()
         while self.slots or (self.is_shared and self._call_the_roll() and self._fill()):
             time.sleep(_TICK if time.monotonic() - max(slot.started for slot in self.slots) < 60 else 5 * _TICK)
@@ -70,7 +71,7 @@ class Worker:
                 note(self.trials.sweep.events_file, "end", "trials")  # so that `wait` asks Slurm at once
         if self.journal.halt or (is_over and self.is_shared):
             self.job.cancel_waiting_workers()
-        return SOME_FAILED if self.ledger.has_failures else 0
+        return SOME_FAILED if self.recorder.has_failures else 0
 
     def _is_now_shared(self) -> bool:
         """Slurm may have refused the sweep's later jobs after this one had started."""
@@ -78,15 +79,18 @@ class Worker:
         return bool(layout and layout["is_shared"])
 
     def _next(self) -> int | None:
-        waiting = (number for number in self.numbers if self.journal.state(number) == "PENDING")
-        return None if self.journal.halt else next(waiting, None)
+        """The first that waits. The search goes on from the last one, unless a trial was given back meanwhile."""
+        if self._releases != self.journal.releases:
+            self._releases, self._place = self.journal.releases, 0
+        while self._place < len(self.numbers) and self.journal.state(self.numbers[self._place]) != "PENDING":
+            self._place += 1
+        return None if self.journal.halt or self._place == len(self.numbers) else self.numbers[self._place]
 
     def _has_time(self) -> bool:
         """For one more trial. One of unknown length is taken to need as long as the longest so far."""
         if self.is_terminated or self.job.is_preempted or (self.has_run and not self.is_shared):
             return False
-        spans = ((e.get("ended") or 0) - e.get("started", 0) for e in self.journal.trials.values())
-        needed = self.experiment.time or max([self._notice, *spans]) + self._notice
+        needed = self.experiment.time or max(self._notice, self.journal.longest) + self._notice
         return not self.has_run or self.job.end - time.monotonic() >= needed
 
     @property
@@ -180,7 +184,7 @@ class Worker:
         if self.trials.entry(trial.number)["worker"] != self.job.name:  # it was given up for dead
             return
         if state == AGAIN and not (trial.dir / CANCEL_NAME).exists():
-            self.ledger.release(trial.number, "pauses" if slot.is_own_limit else "interruptions")
+            self.recorder.release(trial.number, "pauses" if slot.is_own_limit else "interruptions")
             return
         state = "CANCELLED" if state == AGAIN else state
         stopped_at, value = slot.stopped_at if state == "PRUNED" and slot.stopped_at else (None, latest(trial, True))
@@ -188,13 +192,13 @@ class Worker:
         if self.gpus:
             peak = self.gpus.peaks.pop(slot.process.pid, None)
             facts |= {"gpu": slot.gpu, "gpu_peak": peak, "gpu_size": self.gpus.size}
-        self.ledger.end(trial.number, state, value, **facts)
+        self.recorder.end(trial.number, state, value, **facts)
 
     def _call_the_roll(self) -> bool:
         """True if there are trials to take now."""
         self._roll_call = time.monotonic()
         if not self.is_terminated:
-            self.ledger.call_the_roll()
+            self.recorder.call_the_roll()
         return self._next() is not None
 
 

@@ -30,7 +30,7 @@ class Board:
     def new_job(self) -> tuple[str, int]:
         """A job id, and the open file that shows the job to be alive."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with open(self.folder.parent / "last-job-id", "a+") as counter:
+        with open(self.folder.parent / "last-job-id", "a+", errors="replace") as counter:
             fcntl.flock(counter, fcntl.LOCK_EX)
             counter.seek(0)
             last = counter.read().strip()

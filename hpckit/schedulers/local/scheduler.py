@@ -17,7 +17,7 @@ from hpckit.schedulers.base import Launch
 from hpckit.schedulers.environment import job_environment
 from hpckit.schedulers.local import gpus, processes
 from hpckit.schedulers.local.board import Board
-from hpckit.slurm.sbatch import Trial
+from hpckit.slurm.sbatch import Rehearsal
 from hpckit.spec.experiment import LOCAL, Experiment
 from hpckit.spec.problems import Problems
 from hpckit.spec.site import Site
@@ -53,8 +53,8 @@ class LocalScheduler:
             self.warn(f"On this machine the job takes any GPU, whether or not it is of type {experiment.gpus.type}.")
         return experiment
 
-    def rehearse(self, script: str, launch: Launch) -> Trial:
-        return Trial(accepted=True)  # `check` has found all that there is to refuse
+    def rehearse(self, script: str, launch: Launch) -> Rehearsal:
+        return Rehearsal(accepted=True)  # `check` has found all that there is to refuse
 
     def carries_secrets(self, experiment: Experiment, site: Site) -> bool:
         return True

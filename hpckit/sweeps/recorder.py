@@ -19,7 +19,7 @@ from hpckit.sweeps.slot import AGAIN, kill_session
 INTERRUPTIONS = 5  # that a trial may suffer through no fault of its own
 
 
-class Ledger:
+class Recorder:
     def __init__(self, trials: Trials, job: Allocation) -> None:
         self.trials, self.journal, self.job = trials, trials.journal, job
         self.restarts = trials.sweep.experiment.requeue or 0

@@ -1,0 +1,45 @@
+"""What a job runs after its program, to push its results."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from hpckit.api.pushing import push_run
+from hpckit.errors import HpckitError
+from hpckit.hub.remote import Unreachable
+from hpckit.runs.run import Run
+from hpckit.slurm import jobs
+
+_TIME_TO_TIDY_UP = 20  # seconds
+
+
+class _Log:
+    """The `Progress` of a push from inside the job. Until the end it writes nothing, as the log is being uploaded."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def warn(self, text: str) -> None:
+        self.lines.append(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: None
+
+
+def main(folder: str) -> None:
+    """At the end of a job."""
+    run, log = Run.load(Path(folder)), _Log()
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    assert run.experiment.results
+    try:
+        # A job that ran into its limit would count as failed for those that wait for it.
+        if run.record["scheduler"] == "slurm" and (left := jobs.seconds_left(os.environ["SLURM_JOB_ID"])):
+            signal.alarm(max(1, left - _TIME_TO_TIDY_UP))
+        pushed = push_run(run, run.events().status(), run.experiment.results, log)
+        log.warn(f"the results are at {pushed.url}")
+    except (HpckitError, OSError) as error:
+        cause = "this node cannot reach the Hub" if isinstance(error, Unreachable) else str(error).rstrip(".")
+        log.warn(f"not pushed: {cause}. `hpckit wait` or `hpckit results pull` will do it.")
+    sys.stdout.write("".join(f"hpckit: {line}\n" for line in log.lines))
