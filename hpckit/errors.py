@@ -36,3 +36,7 @@ def explain_os_error(error: OSError) -> str:
     if not place and error.errno == errno.ENOSPC:  # which may be the output's
         fix = "Free some space."
     return f"{place}{error.strerror or error}. {fix}".strip()
+
+
+def in_words(error: BaseException) -> str:
+    return explain_os_error(error) if isinstance(error, OSError) else str(error)

@@ -13,6 +13,7 @@ from hpckit.slurm.partitions import Partition, Reservation, list_reservations
 from hpckit.slurm.records import expand_hosts
 from hpckit.slurm.request import Request
 from hpckit.slurm.sbatch import Rehearsal
+from hpckit.spec.clouds import PROVIDERS
 from hpckit.spec.units import describe_duration
 
 
@@ -104,7 +105,8 @@ def in_the_way(request: Request, cluster: Cluster) -> list[Obstacle]:
     """Nothing if any of the job's partitions can take it, else what stops it in the nearest."""
     for name in request.partitions if cluster.partitions else ():
         if name not in cluster.partitions:
-            text = f"there is no partition {name}. {choices(name, [*cluster.partitions, 'local'])}"
+            clouds = [cloud for cloud in PROVIDERS if name.lower().startswith(cloud)]
+            text = f"there is no partition {name}. {choices(name, [*cluster.partitions, 'local', *clouds])}"
             return [Obstacle("partition", text, has_fix=True)]
     by_partition = [obstacles(request, partition, cluster) for partition in candidates(request, cluster)]
     return min(by_partition, key=lambda found: (len(found), [-bound(obstacle) for obstacle in found]), default=[])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from hpckit import caller
 from hpckit.advice.shell_text import check_text
 from hpckit.api import checking
 from hpckit.api.cloud_checks import (
@@ -23,6 +24,7 @@ from hpckit.clouds import quote as quoting
 from hpckit.clouds import tasks
 from hpckit.clouds.choose import account_keys, cloud_named, open_provider
 from hpckit.clouds.dstack import Dstack
+from hpckit.clouds.gpus import image_for
 from hpckit.clouds.quote import Quote
 from hpckit.errors import InputError
 from hpckit.hosts.offer import Offer
@@ -95,7 +97,6 @@ class CloudPlanner(Planner):
                 "--hold" if self.options.hold else "--after", "a machine is paid for while its job waits. Leave it out."
             )
         refuse_what_cannot_run(experiment, cloud, problems)
-        point_out_what_is_left(experiment, cloud, self.progress)
         check_text(experiment, problems, self.progress.warn)
         with problems.at():
             secrets = find_secrets(experiment, draft.source, problems)
@@ -155,7 +156,10 @@ class CloudPlanner(Planner):
             experiment = plan.draft.experiment
             renting = Renting(quote, for_the_machine(experiment), self._files(plan, quote), self.options.check)
             ready.append(plan._replace(renting=renting))
+            point_out_what_is_left(experiment, quote.cloud, self.progress)
             show_price(quote, experiment, self.progress)
+            if self.options.dry_run and (quote.image or not quote.cloud.template):
+                self.progress.step("image", image_for(quote.offers[0], quote.image).name)
         if self.options.dry_run:
             return ready
         price, worst = sum(quote.offers[-1].price for quote in quotes), sum(quote.worst for quote in quotes)
@@ -173,7 +177,7 @@ class CloudPlanner(Planner):
 
     def _insist(self, question: str, refusal: str) -> None:
         if not self.progress.confirm(question):
-            raise InputError(refusal)
+            raise InputError("Nothing was rented." if caller.is_interactive() else refusal)
 
     def _files(self, plan: Plan, quote: Quote) -> Offer:
         """A run gets its frozen code, and a session the live project."""

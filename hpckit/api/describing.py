@@ -63,7 +63,7 @@ def rental(run: Run) -> dict[str, Any] | None:
     from hpckit.clouds.ledger import Ledger
 
     with suppress(HpckitError):
-        if lease := Ledger(run.storage).get(known["label"]):
+        if lease := Ledger(run.storage).of_run(run):
             prices = {"price_per_hour": lease.offer.price, "disk_price_per_day": lease.offer.disk_price}
             prices["cost"] = lease.cost + known["spent"]
             return (

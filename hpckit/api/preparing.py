@@ -69,7 +69,8 @@ def run_prepare(
         stamp.unlink(missing_ok=True)
         progress.step("data", f"running `prepare`: {command.splitlines()[0]}")
         if code := run_in_environment(draft, staged(), command, secrets, progress.output).code:
-            raise HpckitError(f"{experiment.where('prepare')}: `prepare` exited with code {code}. Its output is above.")
+            where = experiment.where("prepare")
+            raise HpckitError(f"{where}{': ' * bool(where)}`prepare` exited with code {code}. Its output is above.")
         write_atomically(stamp, settings)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from hpckit import locks
 from hpckit.api.describing import describe_code, push_state
-from hpckit.errors import InputError, explain_os_error
+from hpckit.errors import InputError, in_words
 from hpckit.progress import Progress
 from hpckit.results.bundle import Item, bundle, items_under
 from hpckit.results.landing import INCOMPLETE_NAME
@@ -81,7 +81,7 @@ def push_what_is_due(runs: Sequence[Run], known: Mapping[str, Status], progress:
             try:
                 progress.step("push", f"{run.label} is at {push_run(run, known[run.id], target, progress).url}")
             except Exception as error:  # the Hub's client has many kinds
-                cause = explain_os_error(error) if isinstance(error, OSError) else error
+                cause = in_words(error)
                 progress.warn(
                     f"{run.label} is not pushed yet: {cause}\nThen: hpckit results push {shlex.quote(run.label)}"
                 )

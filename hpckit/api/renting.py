@@ -86,6 +86,8 @@ def _over_ssh(plan: Plan, renting: Renting, renter: Renter) -> None:
     except Unreachable:
         if lease.phase == "launched":
             raise Unconfirmed(f"The connection was lost as {run.label} was starting. `hpckit ps` finds out.") from None
+        if lease.seconds > lease.limit - reserve(lease.cloud):
+            raise HpckitError("Setting up has used all of the rental. Raise --max-cost, or else --time.") from None
         raise HpckitError(f"The connection to {lease.name} was lost before the job had started.") from None
     except HpckitError as error:
         if errand.was_interrupted:

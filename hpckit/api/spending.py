@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ from hpckit.api.describing import timestamp
 from hpckit.clouds import machines
 from hpckit.clouds.base import Provider
 from hpckit.clouds.choose import open_provider, usable_clouds
-from hpckit.clouds.ledger import LABEL_START, Lease, Ledger
+from hpckit.clouds.ledger import LABEL_START, Damaged, Lease, Ledger
 from hpckit.clouds.tracker import CloudTracker
 from hpckit.errors import HpckitError, InputError
 from hpckit.progress import Progress
+from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.spec.config import valid_config
@@ -38,9 +40,21 @@ def spending(store: Store, seconds: int | None, progress: Progress) -> list[dict
 
 
 def _catch_up(store: Store, progress: Progress) -> None:
-    ids = {lease.run for lease in Ledger(store.root).leases(progress.warn)}
-    tracking.statuses(store, [run for run in store.load(ids, progress.warn) if run.is_rented], progress)
+    tracking.statuses(store, _rented_runs(store, progress), progress)
     CloudTracker(store, progress).end_leftovers()
+
+
+def _rented_runs(store: Store, progress: Progress) -> list[Run]:
+    """The unfinished ones."""
+    ids = {*store.recent_ids(), *(lease.run for lease in Ledger(store.root).leases(lambda damage: None))}
+    return [run for run in store.load(ids, progress.warn) if run.is_rented and not run.outcome]
+
+
+def _leases(store: Store, progress: Progress) -> list[Lease]:
+    """The open ones, and those whose file is lost."""
+    ledger = Ledger(store.root)
+    found = [*map(ledger.of_run, _rented_runs(store, progress)), *ledger.leases(progress.warn)]
+    return list({lease.label: lease for lease in found if lease and not lease.ended}.values())
 
 
 def _row(lease: Lease) -> dict[str, Any]:
@@ -65,10 +79,10 @@ def _row(lease: Lease) -> dict[str, Any]:
 
 def find_strays(store: Store, is_dry: bool, progress: Progress) -> tuple[list[Stray], bool]:
     """Those that carry this storage's label and serve no run, and whether every provider has answered."""
-    ledger, source, is_whole = Ledger(store.root), locate(Path.cwd()), True
+    source, is_whole = locate(Path.cwd()), True
     if not is_dry:
         _catch_up(store, progress)
-    places = [(lease.cloud, lease.source) for lease in ledger.leases(progress.warn)]
+    places = [(lease.cloud, lease.source) for lease in _leases(store, progress)]
     places += [(cloud, source) for cloud in usable_clouds(valid_config(), source)]
     if not places:
         raise InputError("There is no key for any cloud, so nothing can be looked for. See: hpckit cloud --help")
@@ -87,15 +101,19 @@ def find_strays(store: Store, is_dry: bool, progress: Progress) -> tuple[list[St
 
 def _strays_of(provider: Provider, kind: str, store: Store, progress: Progress) -> Iterator[Stray]:
     ledger = Ledger(store.root)
-    for machine in provider.machines():
+    listed = provider.machines()  # first, so that a machine that is ordered meanwhile has its lease
+    leases = {lease.label: lease for lease in _leases(store, progress)}
+    for machine in listed:
         name = f"{kind}-{machine.id}"
         if not machine.label.startswith(ledger.label()):
             if machine.label.startswith(LABEL_START):
                 progress.warn(f"{name} is left alone: an hpckit with other storage has rented it.")
-        elif not (lease := ledger.get(machine.label)) or lease.ended or lease.id not in (None, machine.id):
+                progress.warn("If that storage is lost, name the machine: hpckit cloud reap MACHINE")
+        elif not (lease := leases.get(machine.label)) or lease.id not in (None, machine.id):
             yield Stray(name, "no run has it", provider, machine.id, None)
         else:
             with ledger.turn(lease.uuid) as is_idle:
+                lease = (ledger.get(lease.label) if lease.phase != "launched" else None) or lease  # it may have started
                 if is_idle and lease.phase != "launched":
                     yield Stray(name, f"left over from {lease.run}", provider, machine.id, lease)
                 elif is_idle and not (store.runs / lease.run).exists():
@@ -103,10 +121,13 @@ def _strays_of(provider: Provider, kind: str, store: Store, progress: Progress) 
 
 
 def to_give_up(store: Store, typed: Sequence[str], progress: Progress) -> list[Stray]:
-    """The machines of these runs, with whatever is on them. A run whose folder is gone goes by its id."""
-    leases, strays = Ledger(store.root).leases(progress.warn), []
+    """These machines, or those of these runs, with whatever is on them. A run whose folder is gone goes by its id."""
+    leases, strays = _leases(store, progress), []
     for word in typed:
-        if not (own := [lease for lease in leases if lease.run == word]):
+        if not (own := [lease for lease in leases if word in (lease.run, lease.name)]):
+            if not (store.runs / word).exists() and (unknown := _rented_elsewhere(word)):
+                strays.append(unknown)
+                continue
             (run,) = tracking.find_runs(store, [word])
             if not (own := [lease for lease in leases if lease.uuid == run.record["uuid"]]):
                 raise InputError(f"{run.label} has no rented machine. `hpckit cloud cost` lists them.")
@@ -121,6 +142,18 @@ def to_give_up(store: Store, typed: Sequence[str], progress: Progress) -> list[S
     return strays
 
 
+def _rented_elsewhere(name: str) -> Stray | None:
+    kind, _, wanted = name.partition("-")
+    source = locate(Path.cwd())
+    for cloud in (cloud for cloud in usable_clouds(valid_config(), source) if cloud.provider == kind):
+        for machine in (provider := open_provider(cloud, source)).machines():
+            if machine.id == wanted and not machine.label.startswith(LABEL_START):
+                raise InputError(f"hpckit has not rented {name}, so it leaves it alone. Use {provider.title}'s site.")
+            if machine.id == wanted:
+                return Stray(name, "no run here has it, and all that is on it is lost", provider, machine.id, None)
+    return None
+
+
 def destroy(store: Store, stray: Stray) -> None:
     if not (lease := stray.lease):
         return stray.provider.destroy(str(stray.machine))
@@ -128,7 +161,9 @@ def destroy(store: Store, stray: Stray) -> None:
     with ledger.turn(lease.uuid) as is_mine:
         if not is_mine:
             raise HpckitError(f"Another command is working on {lease.name}. End that one, or try again.")
-        if (lease := ledger.get(lease.label)) and not lease.ended:
+        with suppress(Damaged):
+            lease = ledger.get(lease.label) or lease
+        if not lease.ended:
             last = lease.last_seen if lease.status else Status("CANCELLED")
             if lease.phase == "launched":
                 last = last._replace(state="CANCELLED", reason="GivenUp", ended=int(lease.stopped or time.time()))

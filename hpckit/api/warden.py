@@ -114,6 +114,7 @@ class Warden:
         for spare in ("cache", "hub", "envs", None):  # what may go to make room, now that the job is over
             try:
                 cargo.gather(run.source.project, since, run.dir / "project")
+                cargo.gather(self.store.runs, since, run.dir / "workspace", besides=run.dir)
                 if not self.job["shares_workspace"]:
                     cargo.gather(self.root.parent, since, run.dir / "workspace", besides=self.root)
                 return True

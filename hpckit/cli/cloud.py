@@ -88,7 +88,7 @@ def cost(since: str, as_json: bool) -> None:
 def reap(typed: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool) -> None:
     """Destroy the machines that hpckit has rented from here, and that serve no run.
 
-    With RUN, it destroys that run's machine, and gives up what is on its disk. To keep that, use `hpckit cancel`.
+    With RUN, or a machine's name, it destroys that machine and gives up what is on it. `hpckit cancel` keeps that.
     """
     from hpckit.api import spending, tracking
     from hpckit.cli.terminal import Terminal, print_json

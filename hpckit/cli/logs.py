@@ -46,7 +46,8 @@ def logs(typed: str | None, follow: bool, tail: int | None, rank: int | None, as
         following.exit_by_outcome([run], known, unfinished)
     elif not run.log.exists():
         status = tracking.statuses(store, [run], terminal)[run.id]
-        click.echo(f"{output.summary(run, status)}: it has no log{'' if status.finished else ' yet'}.", err=True)
+        so_far = "" if status.finished else " here yet" if run.is_rented else " yet"
+        click.echo(f"{output.summary(run, status)}: it has no log{so_far}.", err=True)
     if as_json:
         content = bytearray()
         for block in reader.new_bytes():

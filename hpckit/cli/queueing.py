@@ -13,7 +13,7 @@ from hpckit.api.describing import describe, partition
 from hpckit.api.plans import Options, Plan, storage_in_use
 from hpckit.cli import output
 from hpckit.cli.terminal import Terminal, print_json, tell, write_bytes
-from hpckit.errors import HpckitError, InputError, explain_os_error
+from hpckit.errors import HpckitError, InputError, in_words
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
@@ -114,4 +114,4 @@ def _with_tally(error: BaseException, runs: Sequence[Run]) -> BaseException:
     if isinstance(error, Unconfirmed) and not runs:
         return error
     kind = InputError if isinstance(error, InputError) and not runs else HpckitError
-    return kind(f"{explain_os_error(error) if isinstance(error, OSError) else error}\n{tally}")
+    return kind(f"{in_words(error)}\n{tally}")

@@ -64,7 +64,8 @@ def main(url: str, ordered: float, limit: float, grace: float, linger: float, ha
             is_over = used > limit or now - max(booted, changed("visited")) > grace
         else:
             ready = changed("up") or booted + grace
-            waits = now < max(ready, changed("done"), changed("fetching")) + linger
+            stay = max(linger, 60) if 0 < changed("done") < booted else linger  # it was started to be fetched
+            waits = now < max(ready, changed("done"), changed("fetching")) + stay
             is_over = bool(changed("done") or used > limit) and not waits
         if is_over:
             os.sync()

@@ -65,6 +65,10 @@ def copy_all(connection: Connection, far: rsync.FarFolder, run: Run, items: Sequ
             if tried < _TRIES:
                 sizes = {item.path: item.size for item in missing}
                 rsync.fetch(connection, far, run.dir, sizes, progress, trusts_times=False)
+        except rsync.NoRoom:
+            for item in missing:  # or the disk would stay full
+                remove_tree((run.dir / item.path).parent / rsync.PARTIAL)
+            raise
         except HpckitError as error:
             cause = f"\n{error}"
             time.sleep(_PAUSES[tried])  # a network that has dropped may be back by then

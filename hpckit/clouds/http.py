@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from hpckit import __version__
 from hpckit.clouds.base import RateLimited, Unclear
+from hpckit.escapes import without_escapes
 
 _PAUSES = (1, 2, 5, 10)  # seconds before each further try
 _PATIENCE, _LONGEST_PAUSE = 30, 30  # seconds
@@ -85,7 +86,7 @@ class Api:
 
 def plain(text: str) -> str:
     """A provider's or a host's words, as one short line."""
-    return "".join(c for c in " ".join(text.split()) if c.isprintable())[:200].rstrip(".")
+    return "".join(c for c in without_escapes(" ".join(text.split())) if c.isprintable())[:200].rstrip(".")
 
 
 def as_id(value: object) -> str:

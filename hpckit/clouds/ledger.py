@@ -14,13 +14,18 @@ from hpckit.clouds.base import Offer
 from hpckit.errors import HpckitError
 from hpckit.files import write_atomically
 from hpckit.hosts.memory import machine_id
+from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Warn
 from hpckit.spec.clouds import Cloud
-from hpckit.spec.project import Source
+from hpckit.spec.project import Source, locate
 
 FORMAT = 1
 LABEL_START = "hpckit-"
+
+
+class Damaged(HpckitError):
+    pass
 
 
 @dataclass
@@ -57,7 +62,9 @@ class Lease:
 
     @property
     def source(self) -> Source:
-        return Source(Path(self.folders[0]), Path(self.folders[1]))
+        """The project may have moved, with the key in its `.env`."""
+        source = Source(Path(self.folders[0]), Path(self.folders[1]))
+        return source if source.project.is_dir() else locate(Path.cwd())
 
     @property
     def last_seen(self) -> Status:
@@ -73,6 +80,17 @@ class Lease:
         """By the offer's prices. Traffic is billed on top."""
         idle = self.down + ((self.ended or time.time()) - self.stopped if self.stopped else 0)
         return self.seconds * self.offer.price / 3600 + idle * self.offer.disk_price / 86400
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **vars(self), "cloud": self.cloud._asdict(), "offer": self.offer._asdict()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Lease":
+        known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        kinds: dict[str, Any] = {"cloud": Cloud, "offer": Offer}
+        for key, kind in kinds.items():
+            known[key] = kind(**{name: stored[key][name] for name in kind._fields if name in stored[key]})
+        return cls(**known)
 
     def latest_end(self) -> float:
         """For a machine that has stopped or gone unseen."""
@@ -104,13 +122,28 @@ class Ledger:
                 return _read(self.folder / state / f"{label}.json")
         return None
 
+    def of_run(self, run: Run) -> Lease | None:
+        """If its file is lost, the record's copy of the order stands in, and the machine is taken to hold results."""
+        if not (rental := run.record.get("rental")):
+            return None
+        with suppress(Damaged):
+            if lease := self.get(rental["label"]):
+                return lease
+        return (
+            None if run.outcome or "order" not in rental else Lease.from_json(rental["order"] | {"phase": "launched"})
+        )
+
     def is_open(self, label: str) -> bool:
         return (self.folder / "open" / f"{label}.json").exists()
 
     def save(self, lease: Lease) -> None:
         (folder := self.folder / "open").mkdir(parents=True, exist_ok=True)
-        stored = {"format": FORMAT, **vars(lease), "cloud": lease.cloud._asdict(), "offer": lease.offer._asdict()}
-        write_atomically(folder / f"{lease.label}.json", json.dumps(stored, indent=1) + "\n", is_durable=True)
+        write_atomically(folder / f"{lease.label}.json", json.dumps(lease.to_json(), indent=1) + "\n", is_durable=True)
+
+    def try_to_save(self, lease: Lease) -> None:
+        """For what the provider or the machine can say again. A full disk must not keep a machine running."""
+        with suppress(OSError):
+            self.save(lease)
 
     def close(self, lease: Lease, ended: float | None = None) -> None:
         lease.ended = ended or time.time()
@@ -125,8 +158,15 @@ class Ledger:
     @contextmanager
     def turn(self, uuid: str) -> Iterator[bool]:
         """Whether this command may act on the run's machines. If not, another is doing so."""
-        (self.folder / "open").mkdir(parents=True, exist_ok=True)
-        with open(file := self.folder / "open" / f"{uuid}.lock", "a") as lock:
+        try:
+            (self.folder / "open").mkdir(parents=True, exist_ok=True)
+            lock = open(file := self.folder / "open" / f"{uuid}.lock", "a")  # noqa: SIM115
+        except OSError:  # then no other command can write here either
+            lock = None
+        if not lock:
+            yield True
+            return
+        with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 is_mine = os.path.samestat(os.fstat(lock.fileno()), file.stat())
@@ -135,8 +175,9 @@ class Ledger:
             try:
                 yield is_mine
             finally:
-                if is_mine:
-                    file.unlink()
+                with suppress(OSError):
+                    if is_mine:
+                        file.unlink()
 
 
 def _read(file: Path) -> Lease:
@@ -144,9 +185,6 @@ def _read(file: Path) -> Lease:
         stored = json.loads(file.read_bytes())
         if stored["format"] > FORMAT:
             raise HpckitError(f"The machine {file.stem} was rented by a later hpckit. Upgrade to look after it.")
-        kinds: dict[str, Any] = {"cloud": Cloud, "offer": Offer}
-        for key, kind in kinds.items():
-            stored[key] = kind(**{name: stored[key][name] for name in kind._fields if name in stored[key]})
-        return Lease(**{field.name: stored[field.name] for field in fields(Lease) if field.name in stored})
+        return Lease.from_json(stored)
     except (ValueError, TypeError, KeyError):
-        raise HpckitError(f"{file} is damaged. Look for the machine {file.stem} on its provider's site.") from None
+        raise Damaged(f"{file} is damaged. Look for the machine {file.stem} on its provider's site.") from None

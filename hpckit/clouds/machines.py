@@ -61,7 +61,8 @@ def release(ledger: Ledger, lease: Lease, provider: Provider) -> bool:
 
 def close(ledger: Ledger, lease: Lease, ended: float | None = None) -> None:
     """For a machine that is gone."""
-    ledger.close(lease, ended)
+    with suppress(OSError):  # the next command finds it gone
+        ledger.close(lease, ended)
     with suppress(OSError):
         hang_up(lease)
         for part in parts_of(lease.name):

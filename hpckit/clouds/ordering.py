@@ -15,8 +15,9 @@ from hpckit.errors import HpckitError
 from hpckit.hosts import keys
 from hpckit.hosts.ssh import Connection, Unreachable
 from hpckit.progress import Progress
+from hpckit.runs.record import Rental
 from hpckit.runs.run import CANCEL_NAME, Run
-from hpckit.spec.units import describe_dollars, describe_duration
+from hpckit.spec.units import describe_dollars, describe_duration, plural
 
 MOST_MACHINES = 3
 _SEARCHES = (0, 2, 4, 8)  # seconds before each look for a machine whose order got no clear reply
@@ -57,7 +58,7 @@ class Renter:
                     offers.insert(0, offer)
         if failures and all(NOT_PERMITTED in failure for failure in failures):
             raise BadKey(f"{self.provider.title} lets this API key make no machine. Use one that may write.")
-        what = f"gave {rented} that did not work" if rented else "has no capacity left for this"
+        what = f"gave {plural(rented, 'machine')} that did not work" if rented else "has no capacity left for this"
         raise NoCapacity(f"{self.provider.title} {what}. Try again later, or ask for another GPU.")
 
     def order(self, offer: Offer, start: Callable[[Lease], str], public_key: str = "") -> Lease:
@@ -69,13 +70,15 @@ class Renter:
         name, cuda = (None, None) if quote.cloud.template and not quote.image else image
         order = Order(label, offer, name, cuda, quote.wish.disk, start(lease), public_key)
         with interrupts.deferred():  # so that the reply is heard
-            run.record["rental"] = {"label": label, "gpu": describe_offer(offer), "spent": self._spent}
+            rental: Rental = {"label": label, "gpu": describe_offer(offer), "spent": self._spent}
+            run.record["rental"] = rental
             run.save()
             self.ledger.save(lease)
             self.lease = lease
             lease.id = self._create(lease, order)
             self.ledger.save(lease)
             run.record["job_ids"] = [lease.id]
+            rental["order"] = lease.to_json()
             run.save()
         price = describe_dollars(offer.price)
         self.progress.step("rent", f"{lease.name}: {describe_offer(offer)}, {price} an hour, {name or 'the template'}")
@@ -109,8 +112,7 @@ class Renter:
         with interrupts.deferred():
             try:
                 lease.phase = "ordered"
-                with suppress(OSError):  # a full disk must not keep a machine running
-                    self.ledger.save(lease)
+                self.ledger.try_to_save(lease)
                 if machines.release(self.ledger, lease, self.provider):
                     self._spent += lease.cost
                     self.progress.step("end", f"{lease.name} is destroyed, after {describe_dollars(lease.cost)}")

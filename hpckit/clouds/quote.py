@@ -12,7 +12,7 @@ from hpckit.spec.units import describe_dollars, describe_duration
 from hpckit.sweeps.layout import per_gpu
 
 ASKS_ABOVE_COST, ASKS_ABOVE_PRICE = 10, 5  # dollars at worst, and dollars an hour
-_SET_UP = 3600  # seconds for the image, the env and the models
+_SET_UP, _BESIDE_THE_JOB = 2700, 3600  # seconds for the image, env and models; and with the wait to be fetched
 LONGEST_PUSH = 3600  # seconds for which a push may keep a machine running
 _PUSH_ON_DSTACK = 600  # seconds. dstack kills a task 10 seconds after its limit, so the job must end well before
 _TIME_TO_END = 20  # seconds from TERM until the job is gone
@@ -72,7 +72,7 @@ def wish_for(experiment: Experiment, cloud: Cloud) -> Wish:
         cpus=experiment.cpus and experiment.cpus * at_once,
         mem=experiment.mem and experiment.mem * at_once,
         disk=experiment.disk or cloud.disk or (_DISK // 2 if cloud.provider == "dstack" else _DISK),
-        seconds=_SET_UP + (job or default_time(experiment)),
+        seconds=max(_BESIDE_THE_JOB, _SET_UP + reserve(cloud)) + (job or default_time(experiment)),
         max_price=cap("max_price", experiment, cloud),
     )
 
@@ -89,8 +89,9 @@ def get_quote(experiment: Experiment, cloud: Cloud, provider: Provider) -> Quote
     found = [offer._replace(price=offer.price * nodes) for offer in fitting_offers(provider, wish, image)]
     if not found:
         raise NoCapacity(
-            f"{provider.title} has no capacity for {wish.gpus} × {wish.gpu or 'GPU'} that meets the filters. "
-            f"Try later, or see what it has: hpckit cloud offers -p {cloud.name}"
+            f"{provider.title} has no capacity for {_describe_wish(wish, cloud)}. "
+            + "Most machines have 1, 2, 4 or 8 GPUs. " * (wish.gpus not in (0, 1, 2, 4, 8))
+            + f"Try later, or see what it has: hpckit cloud offers -p {cloud.name}"
         )
     most = 1 if cloud.provider == "dstack" else _MOST_OFFERS  # its server chooses, up to that price
     dearest = min(found[0].price * _MOST_DEARER, wish.max_price or math.inf)
@@ -106,6 +107,12 @@ def get_quote(experiment: Experiment, cloud: Cloud, provider: Provider) -> Quote
             "which leaves the job no time. Raise it with --max-cost."
         )
     return quote
+
+
+def _describe_wish(wish: Wish, cloud: Cloud) -> str:
+    terms = [f"{wish.cpus} CPUs"] * bool(wish.cpus) + [f"{(wish.mem or 0) / 1024:g} GB of memory"] * bool(wish.mem)
+    terms += [f"{wish.disk} GB of disk"] + [f"a bid of {describe_dollars(cloud.bid or 0)}"] * bool(cloud.bid)
+    return f"{wish.gpus} × {wish.gpu or 'GPU'}, with {', '.join(terms)} and the partition's filters"
 
 
 def describe_offer(offer: Offer) -> str:

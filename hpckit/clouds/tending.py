@@ -8,7 +8,7 @@ from hpckit.clouds import homecoming, machines
 from hpckit.clouds.base import BadKey, Machine, NoCredit, Provider
 from hpckit.clouds.ledger import Lease, Ledger
 from hpckit.clouds.quote import LONGEST_PUSH
-from hpckit.errors import HpckitError, explain_os_error
+from hpckit.errors import HpckitError, in_words
 from hpckit.hosts.rsync import FarFolder
 from hpckit.hosts.ssh import Unreachable
 from hpckit.progress import Progress
@@ -50,7 +50,7 @@ class Tender:
         if lease.stopped:
             lease.down, lease.stopped = lease.down + time.time() - lease.stopped, None
         lease.ssh = machine.ssh or lease.ssh
-        self.ledger.save(lease)
+        self.ledger.try_to_save(lease)
         is_waking = time.time() - lease.woken < lease.cloud.boot_timeout
         try:
             if machine.ssh:
@@ -82,26 +82,32 @@ class Tender:
             lease.down = time.time() - lease.ordered - report["used"]  # it was outbid, or stopped, unseen
         lease.is_guessed = False
         far, items = FarFolder(*report["folder"]), [Item(*item) for item in report["files"]]
+        if self.is_cancelled and status.state == "PREEMPTED":  # it was started again only to be fetched
+            status = status._replace(state="CANCELLED", reason=None, cause=None)
+        if not status.finished:
+            try:
+                homecoming.adopt(run, report["record"])
+                homecoming.copy_news(errand.connection, far, run, items, self.progress)
+            except (HpckitError, OSError) as error:
+                self.progress.warn(f"The files of {run.label} are not up to date here: {in_words(error)}")
+            lease.woken = 0
+            return self._remember(status)
         try:
             homecoming.adopt(run, report["record"])
-            if not status.finished:
-                homecoming.copy_news(errand.connection, far, run, items, self.progress)
-                lease.woken = 0
-                return self._remember(status)
             with errand.connection.touching(f"{lease.root}/fetching"):
                 homecoming.copy_all(errand.connection, far, run, items, self.progress)
             if report["left_behind"]:
                 raise HpckitError("What it wrote outside its folder is still there. Its log says why.")
         except (HpckitError, OSError) as error:
-            if not status.finished:
-                raise
-            cause = explain_os_error(error) if isinstance(error, OSError) else error
+            cause = in_words(error)
             if self.provider:
                 with suppress(HpckitError, OSError):
                     self._stop(self.provider, "")
             raise NotFetched(f"The results of {run.label} could not be fetched: {cause}\n{self._kept()}") from None
         size = describe_bytes(sum(item.size for item in items))
         self.progress.step("fetch", f"{run.label} is at home and verified: {plural(len(items), 'file')}, {size}")
+        if outside := [str(run.dir / name) for name in ("project", "workspace") if (run.dir / name).is_dir()]:
+            self.progress.step("fetch", f"what it wrote outside its working folder is in {' and '.join(outside)}")
         lease.phase = "fetched"
         self._remember(status)
         tidy = f"; rm -rf {_BULKY}" * bool(lease.cloud.volume)  # which outlives the machine
@@ -110,12 +116,12 @@ class Tender:
 
     def _remember(self, status: Status) -> Status:
         self.lease.status = status._asdict()
-        self.ledger.save(self.lease)
+        self.ledger.try_to_save(self.lease)
         return status
 
     def _finish(self, status: Status) -> Status:
-        self.lease.phase = "fetched"
-        self._remember(status)
+        self.lease.phase, self.lease.status = "fetched", status._asdict()
+        self.ledger.save(self.lease)  # or the run would count as lost, once its machine is gone
         if self.provider:
             try:
                 machines.release(self.ledger, self.lease, self.provider)
@@ -145,16 +151,19 @@ class Tender:
         if not (lease := self.lease).stopped:
             machines.hang_up(lease)
             lease.stopped, lease.is_guessed = lease.latest_end(), True
-            self.ledger.save(lease)
+            self.ledger.try_to_save(lease)
 
     def _stop(self, provider: Provider, cause: str) -> Status:
         provider.stop(str(self.lease.id))
         machines.hang_up(self.lease)
         self.lease.stopped, self.lease.woken = time.time(), 0
-        self.ledger.save(self.lease)
+        self.ledger.try_to_save(self.lease)
         if self.wakes:
             raise NotFetched(f"{self.lease.name} {cause}, so it was stopped.\n{self._kept()}")
-        return self.lease.last_seen._replace(state="COMPLETING", reason=ON_DISK)
+        return self._on_disk()
+
+    def _on_disk(self) -> Status:
+        return self.lease.last_seen._replace(state="COMPLETING", reason=ON_DISK, ended=int(self.lease.stopped or 0))
 
     def _stopped(self, provider: Provider, machine: Machine) -> Status:
         lease, is_outbid = self.lease, machine.state == "outbid"
@@ -168,18 +177,18 @@ class Tender:
             self.progress.warn(f"The results of {self.run.label} are not at home yet. {self._kept()}")
         elif time.time() > max(lease.woken + _BETWEEN_STARTS, lease.refused + _AFTER_A_REFUSAL):
             self._wake(provider, machine)
-        return self.lease.last_seen._replace(state="COMPLETING", reason=ON_DISK)
+        return self._on_disk()
 
     def _wake(self, provider: Provider, machine: Machine) -> None:
         """vast.ai queues a start that it refuses. That may stay: if nobody is there by then, the guard stops it."""
         lease = self.lease
         lease.woken = time.time()
-        self.ledger.save(lease)
+        self.ledger.try_to_save(lease)
         try:
             provider.start(machine.id)
         except HpckitError as error:
             lease.woken, lease.refused = 0, time.time()
-            self.ledger.save(lease)
+            self.ledger.try_to_save(lease)
             if isinstance(error, BadKey | NoCredit):
                 raise NotFetched(f"{lease.name} cannot be started. {error}\n{self._kept()}") from None
             self.progress.warn(f"{lease.name} cannot be started now, so this waits. {error}\n{self._kept()}")

@@ -10,7 +10,7 @@ from hpckit.clouds.choose import open_provider
 from hpckit.clouds.dstack import Dstack
 from hpckit.clouds.ledger import Lease, Ledger
 from hpckit.clouds.tending import NotFetched, Tender
-from hpckit.errors import HpckitError, InputError, explain_os_error
+from hpckit.errors import HpckitError, InputError, in_words
 from hpckit.hosts.errand import Errand
 from hpckit.progress import Progress
 from hpckit.runs.run import CANCEL_NAME, Run
@@ -57,29 +57,33 @@ class CloudTracker:
                     self.progress.warn(loss)
                 elif not self.progress.confirm(f"{loss} Cancel it?"):
                     raise HpckitError(f"{run.label} was not cancelled.")
-            (run.dir / CANCEL_NAME).touch()
+            try:
+                (run.dir / CANCEL_NAME).touch()
+            except OSError:  # the machine remembers it
+                self._status(run, cancels=True)
 
     def release(self, runs: Sequence[Run]) -> None:
         raise InputError("A run on a cloud is never held.")
 
-    def _status(self, run: Run) -> Status:
+    def _status(self, run: Run, cancels: bool = False) -> Status:
         with self.ledger.turn(run.record["uuid"]) as is_mine:
             run.reload()
             lease = lease_of(run)
             last_seen = lease.last_seen if lease else Status("CONFIGURING")
             if not is_mine:
                 return last_seen._replace(state="COMPLETING") if last_seen.finished else last_seen
-            if not lease or lease.phase != "launched" or not self.ledger.is_open(lease.label):
+            if not lease or lease.phase != "launched" or (lease.ended and not self.ledger.is_open(lease.label)):
                 if lease and self.ledger.is_open(lease.label):
                     self._release(lease)
                 return last_seen if last_seen.finished else NOT_SUBMITTED
             tender = Tender(run, lease, self.progress, self.wakes, self.pulls)
+            tender.is_cancelled |= cancels
             try:
                 return self._tend(tender)
             except (HpckitError, OSError) as error:
                 if self.wakes and isinstance(error, NotFetched):
                     raise
-                self.progress.warn(_words(error) or f"hpckit failed on {lease.name}.")
+                self.progress.warn(in_words(error) or f"hpckit failed on {lease.name}.")
                 return last_seen._replace(state="COMPLETING") if isinstance(error, NotFetched) else last_seen
 
     def _tend(self, tender: Tender) -> Status:
@@ -114,6 +118,11 @@ class CloudTracker:
                     self.progress.warn(
                         f"{listed.run} was deleted, but {listed.name} is still rented. End it: hpckit cloud reap"
                     )
+                elif not self.store.load([listed.run], lambda damage: None):
+                    self.progress.warn(
+                        f"{listed.name} is still rented, but the record of {listed.run} cannot be read. Copy "
+                        f"{listed.root}/runs from it, and then end it: hpckit cloud reap {listed.run}"
+                    )
                 continue
             with suppress(OSError), self.ledger.turn(listed.uuid) as is_mine:
                 lease = self.ledger.get(listed.label) if is_mine and self.ledger.is_open(listed.label) else None
@@ -133,8 +142,7 @@ class CloudTracker:
 
 
 def lease_of(run: Run) -> Lease | None:
-    rental = run.record.get("rental")
-    return Ledger(run.storage).get(rental["label"]) if rental else None
+    return Ledger(run.storage).of_run(run)
 
 
 def errand_into(run: Run, progress: Progress) -> Errand:
@@ -152,7 +160,3 @@ def _check_account(provider: Provider, lease: Lease) -> None:
             f"{lease.name} was rented with another key or project, and this one does not show it. "
             f"Use that one, or if the machine is gone: hpckit cloud reap {lease.run}"
         )
-
-
-def _words(error: Exception) -> str:
-    return explain_os_error(error) if isinstance(error, OSError) else str(error)

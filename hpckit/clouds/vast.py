@@ -123,7 +123,7 @@ class Vast:
             raise NoCredit(f"The vast.ai account has no credit ({reply.text}). Add some on its billing page.")
 
     def _refusal(self, reply: Reply) -> CloudError:
-        return CloudError(f"vast.ai has refused ({reply.status}): {reply.text}.")
+        return CloudError(f"vast.ai has refused: {reply.text or f'error {reply.status}'}.")
 
 
 def _is_gone(reply: Reply) -> bool:

@@ -20,6 +20,7 @@ from hpckit.staging.listing import CHECKPOINTS, DEFAULT_INPUTS, NEVER, Listing
 
 MAX_DATA_FILES = 200_000
 _LARGEST_SEARCHED = 1024**2  # bytes
+_INPUT = "inputs"  # why data is skipped
 
 
 class Offer:
@@ -49,7 +50,7 @@ class Offer:
             self._add_data(path, frozenset())
         for path in sorted(chosen):
             if skip_data:
-                self.skipped[path] = "--skip-data"
+                self.skipped[path] = _INPUT
             else:
                 self._add_data(path, frozenset())
         tops = DEFAULT_INPUTS if typed is None else [pattern_base(path) or path for path in typed]
@@ -158,7 +159,7 @@ class Offer:
         return "; ".join(f"{reason}: {listed(paths)}" for reason, paths in sorted(by_reason.items()))
 
     def named_but_skipped(self) -> list[str]:
-        tops = tuple(f"{path}/" for path, reason in self._left_out().items() if reason != "--skip-data")
+        tops = tuple(f"{path}/" for path, reason in self._left_out().items() if reason != _INPUT)
         named = (path for path in self._named - self.code.keys() - self.data.keys() if f"{path}/".startswith(tops))
         return sorted(path for path in named if os.path.isfile(self.project / path) or _has_files(self.project / path))
 

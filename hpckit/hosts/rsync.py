@@ -18,9 +18,14 @@ from hpckit.progress import Progress
 from hpckit.spec.units import describe_bytes
 
 # Only flags that the rsync 2.6.9 of older Macs has too. The caller has chosen the files, so times decide nothing.
-_FLAGS = ("-tpLz", "--from0", "--no-implied-dirs", "--partial-dir=.hpckit-partial", "--progress", "--blocking-io")
+PARTIAL = ".hpckit-partial"
+_FLAGS = ("-tpLz", "--from0", "--no-implied-dirs", f"--partial-dir={PARTIAL}", "--progress", "--blocking-io")
 _VANISHED = 24
 _PROGRESS = re.compile(rb"\s*([0-9][0-9,.]*) +[0-9]+% .*?(\(xfe?r#)?[^(]*")
+
+
+class NoRoom(HpckitError):
+    pass
 
 
 class FarFolder(NamedTuple):
@@ -79,6 +84,10 @@ def _rsync(
             lines = [line for line in errors.read().decode(errors="replace").splitlines() if "rsync" in line]
             if doing == "fetching" and lines[1:] and all("No such file" in line or "code 23" in line for line in lines):
                 return  # a running job has replaced a file since it was listed
+            if any("No space left" in line or "quota exceeded" in line for line in lines):
+                raise NoRoom(
+                    f"There is no room for the files {'here' if doing == 'fetching' else f'on {name}'}. Free some."
+                )
             raise HpckitError(f"The transfer with {name} broke off. Run it again to go on.\n{quoted(lines[:3])}")
 
 

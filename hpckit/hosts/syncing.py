@@ -13,6 +13,7 @@ from hpckit.hosts import rsync
 from hpckit.hosts.calling import Call
 from hpckit.hosts.offer import Offer, signature
 from hpckit.progress import Progress
+from hpckit.spec.hosts import Host
 from hpckit.spec.units import describe_bytes, listed, plural
 
 ASKS_ABOVE = 5 * 1024**3  # bytes
@@ -37,7 +38,7 @@ def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, prog
     if policy.on_edit == "pull":
         alike |= _pull(call, offer.project, far, edited | plan["made_there"], progress)
     elif edited and policy.on_edit != "force":
-        _point_out(edited, name, policy, progress)
+        _point_out(edited, call.connection.host, policy, progress)
 
     sizes = {path: offered[path][0] for path in to_send}
     amount = f"{plural(len(sizes), 'file')}, {describe_bytes(sum(sizes.values()))}"
@@ -74,16 +75,15 @@ def _is_alike(offer: Offer, path: str, copy: Mapping[str, Any]) -> bool:
     return bool(file_digest(offer.project / path) == copy["digest"])
 
 
-def _point_out(edited: Mapping[str, Any], name: str, policy: Policy, progress: Progress) -> None:
+def _point_out(edited: Mapping[str, Any], host: Host, policy: Policy, progress: Progress) -> None:
     both = [path for path, copy in edited.items() if copy["original_changed"]]
     if both and policy.on_edit == "refuse":
         raise InputError(
-            f"{listed(both)} was changed both here and on {name}. "
+            f"Changed both here and on {host.name}: {listed(both)}. "
             "`hpckit sync --pull` fetches that version to merge, and `hpckit sync --force` replaces it."
         )
-    progress.warn(
-        f"{listed(list(edited))} was edited on {name}, and that version is used. Fetch it: hpckit sync --pull"
-    )
+    way_home = "It comes home when the session ends." if host.rented else "Fetch it: hpckit sync --pull"
+    progress.warn(f"Edited on {host.name}: {listed(list(edited))}. That version is used. {way_home}")
 
 
 def _pull(

@@ -17,7 +17,8 @@ from hpckit.spec.project import RECORD_NAME, TREE_NAME
 
 _IN_A_TREE = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?{TREE_NAME}/(.*)", re.DOTALL)
 _STAYS = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?hpckit-(copy|keys|metrics-read|cancel)|{re.escape(RECORD_NAME)}")
-_SYSTEM = re.compile(r"/|/(usr|opt|proc|sys|etc|lib|dev(?!/shm/))(/.*)?", re.DOTALL)
+_SYSTEM = re.compile(r"/|/opt|/(usr|opt/(conda|nvidia)|proc|sys|etc|lib|dev(?!/shm/))(/.*)?", re.DOTALL)
+_CACHES = ("__pycache__", ".cache", ".conda", ".hf_home", ".npm", ".nv", ".triton", ".vscode-server")
 _OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
 
 
@@ -63,18 +64,35 @@ def _without_a_venv(folder: Path, names: list[str]) -> list[str]:
 def gather(top: Path, since: float, into: Path, besides: Path | None = None) -> None:
     """What a job has written outside its own folder, such as into its inputs."""
     for parent, folders, files in os.walk(top):
-        is_cache = parent == str(top) and besides
-        folders[:] = [name for name in folders if Path(parent, name) != besides and not (is_cache and name[0] == ".")]
-        folders[:] = [name for name in _without_a_venv(Path(parent), folders) if name != "__pycache__"]
-        for file in (Path(parent, name) for name in _without_a_venv(Path(parent), files)):
-            target = into / file.relative_to(top)
+        here = Path(parent)
+        folders[:] = [name for name in _without_a_venv(here, folders) if name not in _CACHES and here / name != besides]
+        for path in (here / name for name in (*folders, *_without_a_venv(here, files))):
             with suppress(FileNotFoundError):
-                if stat.S_ISREG((status := file.lstat()).st_mode) and status.st_ctime >= since and not target.exists():
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    try:
-                        os.link(file, target)
-                    except OSError:
-                        shutil.move(file, target)
+                if (status := path.lstat()).st_ctime >= since and stat.S_ISREG(status.st_mode):
+                    _take_file(path, into / path.relative_to(top))
+                elif status.st_ctime >= since and stat.S_ISLNK(status.st_mode):
+                    _take_link(path, top, into)
+
+
+def _take_file(file: Path, target: Path) -> None:
+    """The job may have used the same name in its own folder."""
+    while os.path.lexists(target):
+        if target.exists() and target.samefile(file):
+            return
+        target = target.with_name(f"{target.name}.outside")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(file, target)
+    except OSError:
+        shutil.move(file, target)
+
+
+def _take_link(link: Path, top: Path, into: Path) -> None:
+    real, target = Path(os.path.realpath(link)), into / link.relative_to(top)
+    is_beside = real.is_relative_to(top) and not real.is_relative_to(into.parent)
+    if not os.path.lexists(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.symlink_to(into / real.relative_to(top) if is_beside else real)
 
 
 def is_all_in_the_results(run: Run) -> bool:

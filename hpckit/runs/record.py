@@ -59,12 +59,16 @@ class Layout(TypedDict):
     again: list[int] | None  # the trials that a resumed sweep runs
 
 
-class Rental(TypedDict):
+class _Rental(TypedDict):
     """What makes a run a cloud's. The rest is in the ledger."""
 
     label: str
     gpu: str
     spent: float  # dollars, on machines that did not work
+
+
+class Rental(_Rental, total=False):
+    order: dict[str, Any]  # a copy of the lease as it began
 
 
 class Record(TypedDict):

@@ -5,8 +5,9 @@ from hpckit.errors import HpckitError
 from hpckit.runs.store import Store, Warn
 from hpckit.schedulers.base import Scheduler
 from hpckit.slurm.site import has_slurm
+from hpckit.spec.clouds import PROVIDERS
 from hpckit.spec.experiment import LOCAL
-from hpckit.spec.problems import BadValue, shown
+from hpckit.spec.problems import BadValue, did_you_mean, shown
 
 
 def is_local(partition: str | None) -> bool:
@@ -20,9 +21,9 @@ def name_for(partition: str | None) -> str:
     if has_slurm():
         return "slurm"
     if partition:
-        raise BadValue(
-            f"there is no Slurm here, so no partition {shown(partition)}. Use -p local to run on this machine."
-        )
+        cloud = did_you_mean(partition, PROVIDERS)
+        fix = f"Did you mean {cloud}?" if cloud else "Use -p local to run on this machine."
+        raise BadValue(f"there is no Slurm here, so no partition {shown(partition)}. {fix}")
     return LOCAL
 
 

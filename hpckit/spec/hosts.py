@@ -80,6 +80,8 @@ def _read(name: str, entry: Node, is_server: bool) -> Host:
     if not isinstance(entry.value, dict):
         raise BadValue(f"write it like `{name}: {{ssh: login}}`.")
     keys = ("ssh", "jump", "python", *(() if is_server else ("default",)))
+    if is_server and "ssh" not in entry.value and entry.value.keys() & Cloud._fields:
+        raise BadValue(f"`provider` is missing. Write it like `{name}: {{provider: vast, max_price: 0.60}}`.")
     for key in entry.value.keys() - keys:
         raise BadValue(unknown_key(key, (*keys, *["provider"] * is_server)))
     given = {key: values.line(node) for key, node in entry.value.items() if not node.is_null}

@@ -65,6 +65,7 @@ def parse_gpus(text: str) -> Gpus:
     word = re.sub(
         r"(?<![^:])1/([1-9][0-9]?)$", lambda part: f"{1 / int(part[1]):.6f}", text.strip().removeprefix("gpu:")
     )
+    word = re.sub(r"(?i)^(rtx) +", r"\1", word)
     if re.fullmatch(_NUMBER, word):
         kind, number = None, float(word)
     elif match := re.fullmatch(rf"([A-Za-z0-9][\w.+-]*): ?({_NUMBER})", word, re.ASCII):

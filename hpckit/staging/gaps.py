@@ -24,7 +24,8 @@ def describe_gaps(experiment: Experiment, source: Source, listing: Listing, priv
     if private:
         yield (
             f"Large files are linked, not frozen: {listed([sized[path] for path in private])}. These look like "
-            "outputs, so each job works on a copy. To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
+            "outputs, so each job works on a copy. "
+            "To spare that, add them to .gitignore, or to `inputs` if jobs only read them."
         )
     # The command seldom names these, yet the program is likely to read them.
     if hollow := [

@@ -52,7 +52,7 @@ def test_machines_that_never_start_are_given_up_after_three(user, cloud):
     user.configure(**{cloud.name: {"boot_timeout": "2s"}})
     cloud.faults = ["never_starts", "no_port" if cloud.name == "runpod" else "never_starts", "never_starts"]
     said = failure(user, cloud)
-    assert "gave 3 that did not work" in said
+    assert "gave 3 machines that did not work" in said
     assert ("no public SSH port" if cloud.name == "runpod" else "Pulling fs layer") in said
     assert "\x1b" not in said
     assert (len(cloud.made), cloud.most_at_once) == (3, 1)

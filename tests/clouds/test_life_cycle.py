@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.providers import KEY
 from support.renting import QUICK, WAITS, assert_all_is_well, is_at_home, let_it_end, on_its_disk, submit
-from support.site import until
+from support.site import PATIENCE, until
 
 TRAIN = """
 import os, pathlib, sys, time
@@ -97,7 +97,7 @@ def test_with_nobody_there_it_stops_and_keeps_its_disk(user, cloud):
     pull = user.start("hpckit", "results", "pull")
     assert any("cannot be started now" in line for line in pull.stderr)
     cloud.can_start = True
-    pull.communicate()
+    pull.communicate(timeout=PATIENCE)
     assert pull.returncode == 0
     assert not user.show(run)["rental"]["cost_is_at_most"]
     assert_all_is_well(user, cloud, run)

@@ -78,6 +78,21 @@ def test_a_dear_run_needs_agreement_and_a_dry_run_rents_nothing(user, vast):
     assert not vast.calls(vast.create)
 
 
+def test_a_long_wait_to_be_fetched_is_not_taken_from_the_job(user, vast):
+    user.configure(vast={"linger": "2h"})
+    user.write({"exp.yaml": QUICK + "time: 1h\n"})
+    assert "within 3 hours 46 min" in user.hpckit("check", "-p", "vast").stderr
+
+
+def test_what_finds_no_offer_is_named(user, vast):
+    user.write({"exp.yaml": QUICK + "mem: 64G\n"})
+    said = user.hpckit("check", "-p", "vast", "--gpu", "RTX 4090:3", code=1).stderr
+    assert all(words in said for words in ("3 × RTX4090", "64 GB of memory", "1, 2, 4 or 8"))
+    assert "Did you mean vast?" in user.refused("check", "-p", "Vast.ai")
+    user.configure(cheap={"max_price": 0.3})
+    assert "`provider` is missing" in user.refused("check")
+
+
 def test_only_a_flag_lifts_the_partitions_cap(user, vast):
     user.configure(vast={"max_price": 0.2})
     user.write({"exp.yaml": QUICK + "max_price: 9\n"})

@@ -73,3 +73,13 @@ def test_a_network_volume_keeps_no_secret_and_nothing_that_was_fetched(user, run
     submit(user, runpod)
     until(lambda: not runpod.rented, "the pod to destroy itself")
     assert user.json("why")["cause"] == "results_on_volume"
+
+
+def test_files_in_odd_places_come_home(user, vast):
+    files = "/workspace/.hidden/a /workspace/same $HPCKIT_RUN_DIR/workspace/same ../../above /workspace/.cache/big"
+    command = f"for f in {files}; do mkdir -p ${{f%/*}}; echo ${{f:0:12}} >$f; done; ln -s same /workspace/last"
+    run = user.completed(submit(user, vast, QUICK.replace("run: ", f"run: {command}; ")))
+    home = Path(run["dir"], "workspace")
+    assert sorted(path.name for path in home.iterdir()) == [".hidden", "above", "last", "same", "same.outside"]
+    assert (home / "last").readlink() == Path("same")
+    assert (home / "same.outside").read_text() == "/workspace/s\n"

@@ -125,7 +125,7 @@ def test_a_transfer_that_broke_off_goes_on_and_spares_later_edits(lab):
     (lab.bin / "rsync").unlink()
     lab.far.write({"a.txt": "edited there"}, copy)
     lab.write({"b.txt": "333"})
-    assert "a.txt was changed both" in lab.refused("sync")
+    assert "Changed both here and on lab: a.txt." in lab.refused("sync")
     lab.hpckit("sync", "--pull")
     assert lab.far.sh("cat a.txt b.txt", cwd=copy) == "edited there333"
 
@@ -162,7 +162,7 @@ def test_edits_on_the_cluster_are_not_lost(lab):
     lab.write({"exp.yaml": "run: cat a.txt", "a.txt": "first"})
     copy = Path(lab.json("sync")["folder"])
     lab.far.write({"a.txt": "fixed there", "new.py": "made there"}, copy)
-    assert "a.txt was edited on lab" in lab.hpckit("check").stderr
+    assert "Edited on lab: a.txt." in lab.hpckit("check").stderr
     assert lab.finish()["text"] == "fixed there"
     lab.hpckit("sync", "--pull")
     assert lab.sh("cat a.txt new.py") == "fixed theremade there"
@@ -170,7 +170,7 @@ def test_edits_on_the_cluster_are_not_lost(lab):
     assert "note" not in lab.hpckit("sync").stderr
     lab.far.write({"a.txt": "there again"}, copy)
     lab.write({"a.txt": "here too"})
-    assert "changed both here and on lab" in lab.refused("submit")
+    assert "Changed both here and on lab" in lab.refused("submit")
     lab.hpckit("sync", "--pull")
     assert lab.sh("cat a.txt a.txt.lab") == "here toothere again"
     assert "cut off" not in lab.hpckit("sync", "--force").stderr

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,18 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(pause := min(pause * 1.5, 1))
     return result
+
+
+@contextmanager
+def small_disk(folder, size):
+    """A file system of its own there, which a test can fill or make read-only."""
+    folder.mkdir(exist_ok=True)
+    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], capture_output=True)
+    need(not mount.returncode, "root, to mount a small disk")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 class Site:
