@@ -25,12 +25,13 @@ def main() -> None:
 def _leave(codes: list[object]) -> None:
     """Python would go on to take every module apart, which is a twentieth of a short command."""
     if codes and isinstance(codes[0], int):
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        except (OSError, AttributeError, ValueError):
-            return
-        os._exit(codes[0])
+        code = codes[0]
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except (OSError, ValueError):
+                code = code or int(stream is sys.stdout)  # a result was lost
+        os._exit(code)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 import click
@@ -128,7 +128,9 @@ def run() -> None:
     try:
         hpckit(prog_name="hpckit")
     except OSError as error:  # of --help, or of the message for another error
-        sys.exit(explain_os_error(error))
+        with suppress(OSError):
+            click.echo(explain_os_error(error), err=True)
+        sys.exit(1)
 
 
 def _prepared(stream: TextIO | None) -> TextIO:

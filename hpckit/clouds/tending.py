@@ -61,7 +61,8 @@ class Tender:
             raise
         except (HpckitError, OSError) as error:
             if not (is_waking and isinstance(error, Unreachable)):
-                cause = str(error).partition(". ")[0].rstrip(".") or f"hpckit failed on {lease.name}"
+                first, *rest = (in_words(error).strip() or f"hpckit failed on {lease.name}").splitlines()
+                cause = " ".join([first, *rest[-1:]]).partition(". ")[0].rstrip(".")
                 self.progress.warn(f"{cause}. This is how {self.run.label} was last seen.")
         # One that bids may have been outbid unseen, so only its own guard knows how long it has run.
         if not is_waking and (lease.woken or self.is_cancelled or (not lease.offer.bid and self._is_overdue(_OVERDUE))):

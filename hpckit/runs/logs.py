@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpckit.patterns import lazy_pattern
 
-_BLOCK = 64 * 1024
+_BLOCK, _LONGEST_HELD = 64 * 1024, 1024**2
 _NEW_ATTEMPT = lazy_pattern(r"(?s).*hpckit: (?:attempt [0-9]+ of at most [0-9]+|resumed), on \S*\n")
 
 
@@ -37,7 +37,8 @@ class RankReader(LogReader):
 
     def __init__(self, path: Path, rank: int, last_lines: int | None = None) -> None:
         super().__init__(path)
-        self._line = re.compile(rb"(?m)^\[rank%d\]:(.*\n)" % rank)
+        self._label = b"[rank%d]:" % rank
+        self._line = re.compile(rb"(?m)^%s(.*\n)" % re.escape(self._label))
         self._last_lines, self._unfinished = last_lines, b""
 
     def new_bytes(self) -> Iterator[bytes]:
@@ -52,7 +53,11 @@ class RankReader(LogReader):
             whole, end, rest = block.rpartition(b"\n")
             if end:
                 yield self._line.findall(self._unfinished + whole + end)
-            self._unfinished = rest if end else (self._unfinished + rest)[:_BLOCK]  # a log may have no line ends
+            self._unfinished = rest if end else self._unfinished + rest
+            if len(self._unfinished) > _LONGEST_HELD:  # a log may have no line ends
+                is_own = self._unfinished.startswith(self._label)
+                yield [self._unfinished.removeprefix(self._label)] * is_own
+                self._unfinished = self._label if is_own else b"-"
 
 
 def last_text(path: Path, size: int = _BLOCK) -> str:

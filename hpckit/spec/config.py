@@ -21,6 +21,7 @@ PROJECT_FILE_NAME = "hpckit.yaml"
 DEFAULT_STORAGE = "~/.local/share/hpckit"
 MIRRORS = ("conda", "pip", "hub")
 _PERSONAL = ("storage", "mirrors", "hub_cache", *SECTIONS)
+CONFIG_KEYS = (*_PERSONAL, "defaults", "site")
 
 
 class Defaults(NamedTuple):
@@ -64,7 +65,7 @@ def load_config(problems: Problems) -> Config:
             defaults += [
                 Defaults(Path(f), _nodes(own), _nodes(site)) for f, own, site in caller.current.settings["defaults"]
             ]
-        entries = _read(file, (*_PERSONAL, "defaults", "site"), problems)
+        entries = _read(file, CONFIG_KEYS, problems)
         mirrors |= _mirrors(entries["mirrors"], problems) if "mirrors" in entries else {}
         for section in (section for section in SECTIONS if section in entries):
             for name, host in read_hosts(section, entries[section], problems).items():

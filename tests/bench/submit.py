@@ -8,8 +8,9 @@ from pathlib import Path
 
 from timing import HPCKIT, report, take_turns
 
-TARGET = 1.25  # hpckit's time over submitit's
+TARGET = 1  # hpckit's time over submitit's
 JOB_NAME = f"bench-{os.getpid()}"
+COMMIT = "git init -q . && git add -A && git -c user.name=A -c user.email=a@example.org commit -qm all"
 FILES = {
     "train.py": "print('hello')\n",
     "exp.yaml": f"name: {JOB_NAME}\nrun: python3 train.py\ncpus: 1\nmem: 1G\ntime: 5m\n",
@@ -40,8 +41,7 @@ def measure(root):
     project.mkdir()
     for name, text in FILES.items():
         (project / name).write_text(text)
-    commit = "git init -q . && git add -A && git -c user.name=A -c user.email=a@example.org commit -qm all"
-    subprocess.run(["sh", "-c", commit], cwd=project, check=True)
+    subprocess.run(["sh", "-c", COMMIT], cwd=project, check=True)
     environment = os.environ | {"HPCKIT_STORAGE": str(root / "storage")}
 
     def edit(number):  # so that hpckit freezes new code every time

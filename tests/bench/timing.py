@@ -1,5 +1,6 @@
 """Timing whole processes against each other."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,23 @@ def take_turns(contenders, folder, before_each_round=lambda number: None):
             subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
             times[name].append((time.perf_counter() - start) * 1000)
     return {name: samples[1:] for name, samples in times.items()}  # the first round fills caches
+
+
+def measured(command, **options):
+    """Seconds, and megabytes at the peak."""
+    start, process = (
+        time.perf_counter(),
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options),
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def ratio(times, subject, peer):
+    """Of the medians, with those beside it."""
+    own, other = (statistics.median(times[name]) for name in (subject, peer))
+    return own / other, f"{own:.0f} and {other:.0f} ms"
 
 
 def report(title, times, subject, peer, target):

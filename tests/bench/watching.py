@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
-from timing import HPCKIT, report, take_turns
+from timing import HPCKIT, measured, report, take_turns
 
 SAMPLED_SECONDS = 60
 WORKERS = "for n in {1..16}; do python3 -c 'import time; held = b\"x\" * 10**8; time.sleep(999)' & done; wait"
@@ -29,17 +29,6 @@ def sampler_share(hpckit, *flags):
         return sum(sampler.cpu_times()[:4]) / (time.time() - sampler.create_time())
     finally:
         hpckit("cancel", run["id"])
-
-
-def measured(command, **options):
-    """Seconds, and megabytes at the peak."""
-    start, process = (
-        time.perf_counter(),
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options),
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
 def main():

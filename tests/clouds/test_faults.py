@@ -101,9 +101,9 @@ def test_nothing_but_its_own_account_can_say_that_a_machine_is_gone(user, vast):
 
 
 def test_a_machine_that_is_gone_is_said_to_be(user, cloud):
-    run = submit(user, cloud, WAITS)
+    submit(user, cloud, WAITS)
     cloud.destroy(cloud.only)
-    assert user.ended(run | {"log": "/dev/null"})["cause"] == "machine_gone"
+    assert user.json("wait", code=1)[0]["cause"] == "machine_gone"
     assert "Nothing is being billed" in user.hpckit("cloud", "cost").stdout
 
 

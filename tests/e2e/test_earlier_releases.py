@@ -1,18 +1,49 @@
-"""A run that hpckit 0.1 stored, with what its `show --json` printed."""
+"""What releases have stored and printed. tests/fixtures/record_release.py adds one."""
 
 import json
 from pathlib import Path
 
+import pytest
 from support.site import REPO
+
+FIXTURES = REPO / "tests/fixtures"
+
+
+def restore(site, file):
+    stored = json.loads(file.read_text().replace("@ROOT@", str(site.root)))
+    site.write({name: text.encode() for name, text in stored["files"].items()}, site.root)
+    return stored
+
+
+def as_it_was(now, then):
+    """Without the keys that were added since."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {key: as_it_was(now[key], then[key]) for key in then if key in now}
+    if isinstance(then, list) and isinstance(now, list) and len(now) == len(then):
+        return list(map(as_it_was, now, then))
+    return now
 
 
 def test_a_run_of_0_1_shows_the_same_and_resumes(local):
-    stored = json.loads((REPO / "tests/fixtures/release-0.1.json").read_text().replace("@ROOT@", str(local.root)))
-    local.write({name: text.encode() for name, text in stored["files"].items()}, local.root)
-    then, now = stored["show"], local.json("show", "old-1")
-    assert then.pop("attempts")[0].items() <= now["attempts"][0].items()
-    assert then.items() <= now.items()
+    then, now = restore(local, FIXTURES / "release-0.1.json")["show"], local.json("show", "old-1")
+    assert as_it_was(now, then) == then
 
     local.hpckit("rerun", "old-1", "--resume", "-s", "word=two", "-s", "code=0", "--wait")
     assert Path(now["workdir"], "notes").read_text() == "one\ntwo\n"
     assert local.ended(*local.json("rerun", "old-1"))["text"] == "two\n"
+
+
+@pytest.mark.parametrize(
+    "file", sorted({*FIXTURES.glob("release-*")} - {FIXTURES / "release-0.1.json"}), ids=lambda f: f.stem
+)
+def test_a_release_gives_the_same_answers_and_goes_on(local, file):
+    for words, then in restore(local, file)["answers"]:
+        assert as_it_was(local.json(*words), then) == then, words
+
+    (local.home / "fixed").touch()
+    local.hpckit("rerun", "grid-1", "--failed", "--wait")
+    assert local.json("show", "grid")["trial_states"] == {"COMPLETED": 3}
+    for name in ("slurm", "rented"):
+        (run,) = local.json("rerun", f"{name}-1", "-p", "local", "--gpu", "0", "-s", "code=0", "--wait")
+        assert (run["id"], Path(run["workdir"], "notes").read_text()) == (f"{name}-2", "x-1\n")
+    assert local.finish()["id"] == "project-1"

@@ -158,13 +158,13 @@ def test_a_job_can_submit_a_job(site):
     assert site.completed({"id": "inner"})["text"] == "frozen\ninner-1 2\n"
 
 
-def test_submits_at_once_each_get_a_run(site):
-    site.write({"exp.yaml": "run: 'true'", "train.py": "pass"})
-    submits = [site.start("hpckit", "submit", "--hold", "--json") for _ in range(8)]
+def test_submits_at_once_each_get_a_run(local):
+    local.write({"exp.yaml": "run: 'true'", "train.py": "pass"})
+    submits = [local.start("hpckit", "submit", "--hold", "--json") for _ in range(8)]
     runs = [json.loads(process.communicate()[0])[0] for process in submits]
     assert {run["id"] for run in runs} == {f"project-{n}" for n in range(1, 9)}
     assert len({run["job_ids"][0] for run in runs}) == 8
-    assert len(list((site.storage / "code").iterdir())) == 1
+    assert len(list((local.storage / "code").iterdir())) == 1
 
 
 def test_a_secret_reaches_the_job_and_nothing_else(site):

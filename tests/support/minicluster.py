@@ -106,10 +106,10 @@ PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60 GraceTime={grace}
         states = ["sinfo", "-h", "-p", "all", "-o", "%t"]
         until(lambda: subprocess.run(states, env=environment, capture_output=True).stdout == b"idle\n", "the node")
 
-    def _daemon(self, name, *arguments):
+    def _daemon(self, name, *arguments, is_clean=True):
         options = {"env": os.environ | {"SLURM_CONF": str(self.conf)}, "cwd": self.folder}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        return subprocess.Popen([f"/usr/sbin/{name}", "-D", "-c", *arguments], **options, **quiet)
+        return subprocess.Popen([f"/usr/sbin/{name}", "-D", *["-c"] * is_clean, *arguments], **options, **quiet)
 
     def kill_node(self, process_on_it):
         """The second node dies with no word to anyone: its daemon, and the job step that has this process."""
@@ -135,6 +135,14 @@ PartitionName=short Nodes=mini PriorityTier=1 MaxTime=60 GraceTime={grace}
             with suppress(psutil.Error):
                 if process.environ().get("SLURM_CONF") == str(self.conf):
                     process.kill()
+
+    def stop_controller(self):
+        self.daemons[0].terminate()
+        self.daemons[0].wait()
+
+    def start_controller(self):
+        """It takes up the jobs that it had."""
+        self.daemons[0] = self._daemon("slurmctld", is_clean=False)
 
     def forget(self):
         self.stop()

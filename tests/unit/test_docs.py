@@ -1,14 +1,17 @@
 """The manual agrees with the code."""
 
+import pkgutil
 import re
+import signal
 
 import pytest
 from support.site import REPO
 
 from hpckit.advice import failure, reasons
 from hpckit.cli.main import COMMANDS
+from hpckit.errors import HpckitError, InputError
 from hpckit.script.directives import as_directives, options_for
-from hpckit.spec.config import load_config, site_settings
+from hpckit.spec.config import CONFIG_KEYS, load_config, site_settings
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
 from hpckit.spec.settings import KEYS
@@ -26,13 +29,48 @@ def test_every_key_and_command_is_listed():
     assert first_column("commands.md", "# Commands") == set(COMMANDS)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/experiment-file.md"])
-def test_the_example_experiment_loads(page, tmp_path):
-    (example,) = re.findall(r"(?s)```yaml\n(.*?)```", (REPO / page).read_text())
-    (tmp_path / "exp.yaml").write_text(example)
-    problems = Problems()
-    assert load_file(tmp_path / "exp.yaml", Overrides(), problems)[0].name == "dit"
-    problems.raise_if_any()
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_file_loads(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("HPCKIT_CONFIG", str(file := tmp_path / "example.yaml"))
+    for name in ("SCRATCH", "USER", "MIRROR_PASSWORD"):
+        monkeypatch.setenv(name, "/value" if name == "SCRATCH" else "value")
+    for example in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text()):
+        problems, keys = Problems(), set(re.findall(r"(?m)^(\w+):", example))
+        if keys <= set(KEYS):
+            file.write_text(example + "run: x\n" * ("run" not in keys))
+            load_file(file, Overrides(), problems)
+        else:
+            file.write_text(example)
+            load_config(problems)
+        problems.raise_if_any()
+
+
+def test_the_configs_keys_and_the_exit_codes_are_listed():
+    table = (REPO / "docs/configuration.md").read_text().split("\n## ")[0]
+    assert set(re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", table)))) == set(CONFIG_KEYS)
+    codes = re.findall(r"(?m)^\| ([0-9]+) \|", (REPO / "docs/commands.md").read_text())
+    assert list(map(int, codes)) == [0, HpckitError.exit_code, InputError.exit_code, 128 + signal.SIGINT]
+
+
+def test_the_limits_are_the_codes():
+    limits = {
+        "text.MAX_BYTES yamltree.MAX_DEPTH yamltree.MAX_ALIASES load.MAX_FILES values.MAX_NAME_BYTES": "spec",
+        "listing.MAX_ENTRIES listing.MAX_TOTAL_BYTES": "staging",
+        "offer.MAX_DATA_FILES": "hosts",
+        "lockfile.MAX_LOCK_BYTES": "environments",
+        "sweep.MAX_TRIALS units.MAX_TRIALS_ON_A_GPU": "spec",
+        "bundle.MAX_FILES": "results",
+        "executor.MAX_PICKLED_BYTES": "python",
+        "tasks.LARGEST_PROJECT": "clouds",
+    }
+    real = [
+        pkgutil.resolve_name(f"hpckit.{package}.{name}") for names, package in limits.items() for name in names.split()
+    ]
+    stated = re.findall(r"(?m)\| ([0-9,]+) ?(MB|GB)?\w* \|$", (REPO / "docs/limits.md").read_text())
+    for limit, (number, unit) in zip(real, stated, strict=True):
+        assert limit in [
+            int(number.replace(",", "")) * base ** ["", "kB", "MB", "GB"].index(unit) for base in (1000, 1024)
+        ]
 
 
 def test_the_example_script_is_the_real_one():

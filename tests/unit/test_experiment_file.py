@@ -156,6 +156,11 @@ def test_all_mistakes_come_at_once_with_their_lines():
         ("run: x\n# caf\xe9".encode("cp1252"), 2, "Save the file as UTF-8"),
         ("run: " + "[" * 100_000, 1, "nested more than"),
         ("run: &a x\nmodules: [" + "*a, " * 300 + "]", 2, "aliases"),
+        (
+            "run: x\nsweep: {params: {a: [&a0 [x]" + "".join(f", &a{n + 1} [*a{n}, *a{n}]" for n in range(90)) + "]}}",
+            2,
+            "a list",
+        ),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -92,3 +92,8 @@ def test_a_ranks_line_is_given_once_it_is_whole(tmp_path):
     assert b"".join(reader.new_bytes()) == b"one\n"
     log.write_bytes(log.read_bytes() + b"\n")
     assert b"".join(reader.new_bytes()) == b"x" * 100_000 + b"\n"
+
+
+def test_a_line_too_long_to_hold_loses_nothing(tmp_path):
+    (log := tmp_path / "log").write_bytes(b"[rank0]:" + b"o" * 3_000_000 + b"\n[rank1]:" + b"x" * 3_000_000 + b"\n")
+    assert b"".join(RankReader(log, 1).new_bytes()) == b"x" * 3_000_000 + b"\n"

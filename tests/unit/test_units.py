@@ -1,7 +1,10 @@
+from contextlib import suppress
+
 import pytest
 from hypothesis import given, strategies
 
 from hpckit.script.directives import slurm_memory, slurm_time
+from hpckit.slurm.gres import count_gpus
 from hpckit.spec.problems import BadValue
 from hpckit.spec.units import parse_count, parse_duration, parse_gpus, parse_memory
 
@@ -77,3 +80,37 @@ def test_what_is_doubtful_is_refused(parse, text):
 def test_what_is_written_for_slurm_reads_back_the_same(number):
     assert parse_duration(slurm_time(number)) == number
     assert parse_memory(slurm_memory(number)) == number
+
+
+@given(*[strategies.integers(0, 59)] * 3, strategies.integers(1, 99), strategies.sampled_from(["", " "]))
+def test_all_spellings_of_a_duration_agree(hours, minutes, seconds, days, gap):
+    spellings = [f"{days}d{gap}{hours}h{gap}{minutes}m{gap}{seconds}s", f"{days}-{hours}:{minutes:02}:{seconds:02}"]
+    spellings.append(f"{days * 24 + hours}:{minutes}:{seconds}")
+    assert set(map(parse_duration, spellings)) == {days * DAY + hours * HOUR + minutes * 60 + seconds}
+
+
+@given(strategies.integers(1, 4000), strategies.sampled_from(["G", "g", "GB", " GiB", "gb"]))
+def test_all_spellings_of_a_size_agree(gigabytes, unit):
+    assert parse_memory(f"{gigabytes}{unit}") == parse_memory(f"{gigabytes * 1024}M") == gigabytes * 1024
+
+
+@given(strategies.text("0123456789.:-/ dhmsGMTbe+gpu²٣", max_size=12))
+def test_any_text_is_read_or_refused(text):
+    for parse in (parse_count, parse_duration, parse_gpus, parse_memory):
+        with suppress(BadValue):
+            value = parse(text)
+            assert (value[0] if parse is parse_gpus else value) >= 0
+
+
+@given(
+    strategies.dictionaries(
+        strategies.sampled_from(["a100", "h100_3g.40gb", "4090", "1g.10gb"]), strategies.integers(1, 16)
+    ),
+    strategies.sampled_from(["", "(S:0-1)", "(S:0,2-3)", "(IDX:0,2-3)"]),
+    strategies.lists(strategies.sampled_from(["shard:a100:400", "mps:200", "tmp:no_consume:10G", "gpumem:40G"])),
+    strategies.randoms(),
+)
+def test_gpus_are_found_in_any_gres(gpus, detail, others, random):
+    entries = [*(f"gpu:{kind}:{count}{detail}" for kind, count in gpus.items()), *others]
+    random.shuffle(entries)
+    assert count_gpus(",".join(entries)) == gpus
