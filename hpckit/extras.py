@@ -14,9 +14,9 @@ from hpckit.spec.config import valid_config
 SHARED_PROGRAMS = Path(sys.prefix, "hpckit-packages", "bin")
 
 
-def need_package(module: str, packages: str, purpose: str, progress: Progress) -> None:
+def need_package(modules: str, packages: str, purpose: str, progress: Progress) -> None:
     """Installs them only into a venv that hpckit made for itself."""
-    if importlib.util.find_spec(module):
+    if all(map(importlib.util.find_spec, modules.split())):
         return
     if not SHARED_PROGRAMS.is_dir():
         raise InputError(f"{purpose} needs more packages. Install them: {sys.executable} -m pip install {packages}")

@@ -8,7 +8,7 @@ from hpckit.advice.fit import Obstacle, bound, fitting_shapes, obstacles
 from hpckit.advice.wording import Change, choices
 from hpckit.runs.store import Warn
 from hpckit.slurm.cluster import Cluster, load_cluster
-from hpckit.slurm.commands import Unreachable
+from hpckit.slurm.commands import SlurmDown
 from hpckit.slurm.partitions import Partition, Reservation, list_reservations
 from hpckit.slurm.records import expand_hosts
 from hpckit.slurm.request import Request
@@ -35,7 +35,7 @@ class Checker:
     def _load(self, fresh: bool) -> None:
         try:
             self.cluster = load_cluster(fresh)
-        except Unreachable:
+        except SlurmDown:
             self.cluster = None
             self.warn("Slurm does not answer, so the request was not checked against the cluster.")
 
@@ -133,7 +133,7 @@ def way_out(obstacle: Obstacle, elsewhere: Sequence[Partition], spell: Callable[
         )
         notes += ["preemptible"] if partition.preemptible else []
         ways.append(f"-p {partition.name}" + (f" ({', '.join(notes)})" if notes else ""))
-    return f"Use {', or '.join(ways)}." if ways else "`hpckit avail` shows what there is."
+    return f"Use {', or '.join(ways)}. {obstacle.hint}".rstrip() if ways else "`hpckit avail` shows what there is."
 
 
 def next_maintenance(

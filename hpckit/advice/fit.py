@@ -33,6 +33,7 @@ class Obstacle(NamedTuple):
     # doubt: a limit that a QOS may lift, where the job's QOS cannot be told.
     kind: Literal["unless_accepted", "limit", "policy", "doubt"] = "unless_accepted"
     has_fix: bool = False  # the text says what to do
+    hint: str = ""  # another way out
 
 
 def obstacles(request: Request, partition: Partition, cluster: Cluster) -> list[Obstacle]:
@@ -103,7 +104,10 @@ def _hardware(request: Request, partition: Partition, shapes: list[Shape]) -> It
             yield _no_such_gpu(kind, number, place, shapes)
         elif most < number:
             text = f"{amount(resource, number)} on a node is more than the {most} of {largest()}."
-            yield Obstacle("gpus", text, Change("gpus", f"{kind}:{most}" if kind else most))
+            nodes, rest = divmod(number * request.nodes, most)
+            has_enough = not rest and nodes <= sum(shape.number for shape in shapes if _gpus(shape, kind) == most)
+            hint = f"To have all {most * nodes}, add --nodes {nodes}, with a `launcher`." if has_enough else ""
+            yield Obstacle("gpus", text, Change("gpus", f"{kind}:{most}" if kind else most), hint=hint)
         elif total < request.total_gpus.get(kind, 0) and request.nodes == 1:
             yield Obstacle("gpus", f"{place} has {amount(resource, total)} in all, not {request.total_gpus[kind]}.")
         else:

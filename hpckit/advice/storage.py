@@ -25,6 +25,11 @@ def free_bytes(path: Path) -> int:
     return usage.f_bavail * usage.f_frsize
 
 
+def is_full(path: Path) -> bool:
+    usage = _usage(path)
+    return bool((usage.f_blocks and free_bytes(path) < 64 * 1024) or (usage.f_files and not usage.f_favail))
+
+
 def shortage(path: Path) -> str | None:
     """By the filesystem's own figures, which show a quota on some systems only."""
     usage, free = _usage(path), free_bytes(path)

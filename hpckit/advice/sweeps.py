@@ -5,8 +5,11 @@ import shlex
 from collections.abc import Callable
 
 from hpckit.advice.explanation import Explanation
+from hpckit.advice.reasons import family
+from hpckit.advice.storage import is_full
 from hpckit.escapes import printable
 from hpckit.runs.journal import Entry
+from hpckit.runs.logs import last_text
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.trials import Trial, Trials
@@ -22,6 +25,7 @@ def explain_as_a_part(run: Run, status: Status, usual: Callable[[], Explanation]
 
 def _explain_sweep(sweep: Run, status: Status) -> Explanation | None:
     trials, name = Trials(sweep, status), shlex.quote(sweep.label)
+    goes_on = f"hpckit show {name}" if sweep.is_rented else f"hpckit rerun {name} --resume"
     if trials.metric and trials.lack_the_metric() and status.reason in ("MetricMissing", None):
         from hpckit.results.metrics import Metrics
 
@@ -34,13 +38,17 @@ def _explain_sweep(sweep: Run, status: Status) -> Explanation | None:
         message = f"No trial of {sweep.label} has reported {trials.metric.name}{stopped}. {first.label} has: {seen}."
         advice = f"read `hpckit logs {shlex.quote(first.label)}`, correct `metric`, and submit the sweep again"
         return Explanation("metric_missing", message, advice)
+    if status.reason == "TrialsLeft" and (is_full(sweep.dir) or "No space left" in last_text(sweep.log)):
+        message = f"The jobs of {sweep.label} ended early, as storage was full. What has finished is kept."
+        return Explanation("disk_full", message, f"free some space, then: {goes_on}")
     if status.reason == "TrialsLeft":
         message = f"The jobs of {sweep.label} ended before all of its trials had. What has finished is kept."
-        return Explanation("trials_left", message, f"hpckit rerun {name} --resume")
+        return Explanation("trials_left", message, goes_on)
     if status.reason == "TrialsFailed" and (failures := trials.failures()):
         first_id = shlex.quote(f"{sweep.label}.{failures[0]}")
         message = f"Of {plural(trials.spec.size, 'trial')} of {sweep.label}, {len(failures):,} failed."
-        return Explanation("trials_failed", message, f"hpckit why {first_id}, then: hpckit rerun {name} --failed")
+        again = first_id if sweep.is_rented else f"{name} --failed"
+        return Explanation("trials_failed", message, f"hpckit why {first_id}, then: hpckit rerun {again}")
     return None
 
 
@@ -51,7 +59,8 @@ def _explain_trial(trial: Trial, status: Status, usual: Explanation) -> Explanat
         message = f"{trial.label} was stopped early, as {score} was not among the best so far."
         return Explanation("pruned", message, f"hpckit show {sweep}")
     if status.state == "PENDING":
-        return Explanation("waiting", f"{trial.label} waits for its turn in the sweep.", f"hpckit why {sweep}")
+        what = f"is in a sweep that {family(status.reason)[1]}" if status.reason else "waits for its turn in the sweep"
+        return Explanation("waiting", f"{trial.label} {what}.", f"hpckit why {sweep}")
     if status.state == "CANCELLED" and entry.get("state") == "CANCELLED":  # on its own, so --failed passes it over
         return usual._replace(advice=f"hpckit rerun {shlex.quote(trial.label)}")
     share = 1 / per_gpu(trial.experiment)
@@ -73,7 +82,8 @@ def _explain_trial(trial: Trial, status: Status, usual: Explanation) -> Explanat
         said = f"Its GPU memory, or a neighbour's, does not fit {its}."
     needed = max([2 * share, *(trial.trials.entry(n)["gpu_peak"] / entry["gpu_size"] for n in hogs)])
     larger = next((part for part in (0.125, 0.25, 0.5) if part >= needed), 1)
-    advice = usual.advice if status.state == "COMPLETED" else f"hpckit rerun {sweep} --failed --gpu {larger}"
+    again = shlex.quote(trial.label) if trial.is_rented else f"{sweep} --failed"
+    advice = usual.advice if status.state == "COMPLETED" else f"hpckit rerun {again} --gpu {larger}"
     return usual._replace(message=f"{usual.message} {said}", advice=advice)
 
 

@@ -1,8 +1,10 @@
 """Why a job waits."""
 
 import re
+import shlex
 import time
 
+from hpckit import caller
 from hpckit.advice import check
 from hpckit.advice.explanation import Explanation, Subject
 from hpckit.advice.fit import Obstacle
@@ -49,13 +51,18 @@ def explain_waiting(subject: Subject, cluster: Cluster | None) -> Explanation:
     if subject.run and subject.run.experiment.requeue and subject.run.events().get("start"):
         words = f"was requeued, and {'waits out the delay that Slurm adds' if cause == 'begin_time' else words}"
     message = f"{subject.label} {words}" + (f" ({job.reason})." if job.reason else ".")
+    awaited = [caller.qualified(run_id) for run_id in subject.run.record["after"]] if subject.run else []
     if cause.startswith("dependency") and job.dependency:
-        message += f" It depends on {job.dependency}."
+        message += f" It depends on {', '.join(awaited) or job.dependency}."
     partition = next(iter(check.candidates(request, cluster)), None) if cluster and job.options else None
     if cluster and partition and cause in ("usage_limit", "budget_spent", "never_starts"):
         limit = _limit_behind(job.reason or "", cluster.limits(request.account, request.qos, partition))
         message += f" The {describe_limit(limit)}." if limit else ""
-    advice = _advice(cause, subject, request)
+    advice = (
+        f"hpckit why {shlex.quote(awaited[0])}"
+        if awaited and cause == "dependency"
+        else _advice(cause, subject, request)
+    )
     blocked = partition if cause in ("maintenance", "nodes_unavailable") else None
     if window := blocked and check.next_maintenance(list_reservations(), blocked, job.time_limit):
         message += f" Reservation {window.name} lasts from {check.clock(window.start)} to {check.clock(window.end)}."

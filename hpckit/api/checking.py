@@ -88,7 +88,7 @@ def check_on_cluster(
             if is_summed and (change := obstacle.change):
                 each = int(change.value) // slots
                 obstacle = obstacle._replace(change=change._replace(value=each) if each else None)
-            fix = way_out(obstacle, () if number or index else verdict.elsewhere, _speller(draft))
+            fix = way_out(obstacle, () if index else verdict.elsewhere[: 1 if number else None], _speller(draft))
             fix = f"That is for the {slots} trials that share a GPU. {fix}" if is_summed else fix
             text = (
                 obstacle.text

@@ -24,7 +24,7 @@ from hpckit.spec.project import RECORD_NAME
 _SMALL = 1024**2  # bytes
 
 
-class Item(NamedTuple):
+class Stored(NamedTuple):
     kind: str  # code, env, model, dataset, tables, view or cache
     name: str
     path: Path
@@ -35,7 +35,7 @@ class Item(NamedTuple):
 
 def collect(
     older_than: int, kinds: Collection[str], remove: bool, progress: Progress, only: set[Path] | None = None
-) -> list[Item]:
+) -> list[Stored]:
     """All that there is. With `remove`, what can go is gone afterwards, as far as it is among `only`."""
     config = valid_config()
     store = Store(config.storage)
@@ -76,7 +76,8 @@ class _Survey:
         for folder in (store.runs / run_id for run_id in sorted(unseen)):
             if (folder / RECORD_NAME).exists():
                 raise HpckitError(
-                    f"What {folder.name} needs cannot be told, so nothing is removed. Delete {folder} first."
+                    f"What {folder.name} needs cannot be told, so nothing is removed. "
+                    f"Once it has ended, move {folder} away."
                 )
             with suppress(OSError):
                 self.scripts[folder.name] = (folder / SCRIPT_NAME).read_text(errors="replace")
@@ -92,7 +93,7 @@ class _Survey:
             ]
         self.needed |= dict.fromkeys(paths, reason)
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[Stored]:
         root, shelf = self.store.root, Shelf(self.store.root)
         for folder in sorted(root.glob("code/*")):
             used, name = self.code_used.get(folder, (folder.stat().st_mtime, folder.name))
@@ -112,7 +113,7 @@ class _Survey:
                 used = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
                 yield self._item("cache", name, folder, _unshared_size(folder), used)
 
-    def _models(self, hub: Path) -> Iterator[Item]:
+    def _models(self, hub: Path) -> Iterator[Stored]:
         # Others' jobs cannot be seen from here, so nothing is removed from a cache that they may use.
         is_own = hub == self.store.root / "hub" and not (hub.is_symlink() or (hub.is_dir() and _is_shared(hub)))
         for found in cache.snapshots(hub):
@@ -127,13 +128,13 @@ class _Survey:
             name = partial.parent.parent.name.partition("--")[2].replace("--", "/")
             yield self._item("cache", f"an unfinished download of {name}", partial, status.st_size, status.st_mtime)
 
-    def _folder(self, kind: str, name: str, folder: Path) -> Item:
+    def _folder(self, kind: str, name: str, folder: Path) -> Stored:
         return self._item(kind, name, folder, disk_usage(folder), folder.stat().st_mtime)
 
-    def _item(self, kind: str, name: str, path: Path, size: int, used: float) -> Item:
+    def _item(self, kind: str, name: str, path: Path, size: int, used: float) -> Stored:
         named = (f"needed by {id_}" for id_, text in self.scripts.items() if f"{path.parent.name}/{path.name}" in text)
         kept_for = self.needed.get(path) or next(named, None) or ("used lately" if used > self.cutoff else None)
-        return Item(kind, name, path, size, used, kept_for)
+        return Stored(kind, name, path, size, used, kept_for)
 
 
 def _is_shared(hub: Path) -> bool:
@@ -147,7 +148,7 @@ def _unshared_size(folder: Path) -> int:
     return sum(status.st_size for status in statuses if status.st_nlink == 1)
 
 
-def _remove(item: Item, store: Store) -> None:
+def _remove(item: Stored, store: Store) -> None:
     if item.kind == "env":
         Shelf(store.root).remove(item.path.name)
     elif item.kind in ("model", "dataset"):

@@ -118,8 +118,10 @@ def wait_until_ready(store: Store, run: Run, progress: Progress) -> Status:
     )
 
 
-def how_it_ended(store: Store, run: Run, progress: Progress) -> str | None:
+def how_it_ended(store: Store, run: Run, was_cut_off: bool, progress: Progress) -> str | None:
     """For just after its terminal was left. None if it goes on."""
+    if not (was_cut_off or run.events().get("left")):
+        return None
     deadline = time.monotonic() + _NOTICES_WITHIN
     while not run.events().has_ended and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -154,6 +156,7 @@ def describe_session(run: Run, status: Status) -> dict[str, Any]:
         "address": node if address != "127.0.0.1" else None if inside else address,
         "host_key": " ".join(host_key),
         "user": pwd.getpwuid(os.getuid()).pw_name,
+        "time": run.experiment.time,
         "idle": session["idle"] if (session := run.record["session"]) else 0,
     }
 
@@ -169,8 +172,7 @@ def shell_inside(
         state = "only starting" if status.state == "RUNNING" else status.state
         raise InputError(f"{run.label} is {state}, so there is no job to enter. Try: hpckit why {run.label}")
     if run.is_session and not command and not node:
-        enter = describe_session(run, wait_until_ready(store, run, progress))["enter"]
-        return ["bash", "-c", '"$@"; exit 0', "hpckit", *enter]  # its code only tells whether the session goes on
+        return list(describe_session(run, wait_until_ready(store, run, progress))["enter"])
     site = site_settings(valid_config().defaults, run.source.project, Problems())
     provisions = run.record.get("provisions")
     job = {"HPCKIT_RUN_ID": run.id, "HPCKIT_RUN_DIR": str(run.dir)} | _local_variables(run)
@@ -199,4 +201,4 @@ def _local_variables(run: Run) -> dict[str, str]:
         return {}
     from hpckit.schedulers.local.processes import variables_of_job
 
-    return variables_of_job((run.sweep or run).record["uuid"])
+    return variables_of_job((run.sweep or run).record["uuid"], str(run.dir) if run.sweep else None)

@@ -28,5 +28,6 @@ def _obstacle(run: Run, status: Status) -> str | None:
         return f"{run.id} ended as {status.state}, so this job would never start. Rerun it first."
     layout = run.record.get("layout")
     if run.sweep or (layout and layout["is_shared"] and run.record["scheduler"] != LOCAL):
-        return f"{run.id} has no job of its own that Slurm could wait for. Use `hpckit wait` first."
+        what = "one trial of a sweep" if run.sweep else "a sweep whose trials share jobs"
+        return f"{run.id} is {what}, and Slurm cannot wait for that. Use `hpckit wait` first."
     return None if run.job_id else f"{run.id} has no job yet. Try again once `hpckit ps` shows one."

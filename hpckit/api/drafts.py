@@ -98,7 +98,8 @@ def redraft(run: Run, overrides: Overrides, config: Config, problems: Problems, 
         return Draft(experiment, run.source, site, all_flags, existing)
     if unknown := run.record["experiment"].keys() - run.experiment.to_json().keys():
         raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
-    return Draft(load.apply(run.experiment, overrides, problems), run.source, site, all_flags)
+    experiment = replace(run.experiment, results=(run.sweep or run).experiment.results)  # a trial has its sweep's
+    return Draft(load.apply(experiment, overrides, problems), run.source, site, all_flags)
 
 
 def _load(
@@ -127,7 +128,7 @@ def _refuse_assignments(overrides: Overrides) -> None:
     if overrides.sweeps or overrides.parallel:
         raise InputError("--sweep: an sbatch script has no vars. Use its own --array, or an experiment file.")
     if overrides.assignments:
-        raise InputError("-s: an sbatch script has no vars. Export the variable, or pass it after `--`.")
+        raise InputError("-s: an sbatch script has no vars. Pass the value as an argument, after `--`.")
 
 
 def load_experiment(

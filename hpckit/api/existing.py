@@ -11,6 +11,7 @@ from hpckit.files import for_display
 from hpckit.progress import Progress
 from hpckit.runs.batch import Batch
 from hpckit.script.directives import options_for
+from hpckit.script.render import RENDERED, UNPREPARED
 from hpckit.slurm.batch_script import BatchScript, Directive, read_batch_script
 from hpckit.slurm.request import Options, read_request
 from hpckit.spec import load, values
@@ -74,6 +75,8 @@ def load_script(
         raise InputError(f"{label}:1: Slurm needs a text file that names its interpreter. Start it with #!/bin/bash.")
     script = read_batch_script(text, label, problems)
     _point_out_slips(script, label, problems, progress)
+    if (made := re.search(rf"{RENDERED}(.*?): ", text)) and (UNPREPARED in text or "\nsecret() {" in text):
+        progress.warn(f"This script's env, models and secrets are left to you. Submitting {made[1]} sees to them.")
 
     flagged = load.apply(Experiment("job", ""), Overrides(flags), problems)
     own: dict[str, str | bool] = {name: directive.value for name, directive in script.components[0].items()}

@@ -4,28 +4,29 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from hpckit.api.pushing import push_run
 from hpckit.errors import HpckitError
-from hpckit.hub.remote import Unreachable
+from hpckit.hub.remote import HubUnreachable
+from hpckit.progress import Lines
 from hpckit.runs.run import Run
 from hpckit.slurm import jobs
 
 _TIME_TO_TIDY_UP = 20  # seconds
 
 
-class _Log:
+class _Log(Lines):
     """The `Progress` of a push from inside the job. Until the end it writes nothing, as the log is being uploaded."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.lines: list[str] = []
 
     def warn(self, text: str) -> None:
         self.lines.append(text)
 
-    def __getattr__(self, name: str) -> Any:
-        return lambda *_: None
+    def relay(self, block: bytes, err: bool) -> None:
+        """Steps are dropped."""
 
 
 def main(folder: str) -> None:
@@ -40,6 +41,6 @@ def main(folder: str) -> None:
         pushed = push_run(run, run.events().status(), run.experiment.results, log)
         log.warn(f"the results are at {pushed.url}")
     except (HpckitError, OSError) as error:
-        cause = "this node cannot reach the Hub" if isinstance(error, Unreachable) else str(error).rstrip(".")
+        cause = "this node cannot reach the Hub" if isinstance(error, HubUnreachable) else str(error).rstrip(".")
         log.warn(f"not pushed: {cause}. `hpckit wait` or `hpckit results pull` will do it.")
     sys.stdout.write("".join(f"hpckit: {line}\n" for line in log.lines))

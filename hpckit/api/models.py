@@ -26,13 +26,13 @@ if TYPE_CHECKING:
     from hpckit.hub.converting import Converted
 
 
-class Request(NamedTuple):
+class ModelRequest(NamedTuple):
     repo: Repo
     source: Source
     is_listed: bool  # in an experiment, and so always pinned
 
 
-def requests(typed: Sequence[str], flags: Repo, overrides: Overrides, progress: Progress) -> list[Request]:
+def requests(typed: Sequence[str], flags: Repo, overrides: Overrides, progress: Progress) -> list[ModelRequest]:
     """`typed` holds repositories and experiment files. `flags` is what the flags say about each repository."""
     found = []
     for text in typed:
@@ -42,18 +42,18 @@ def requests(typed: Sequence[str], flags: Repo, overrides: Overrides, progress: 
                 raise InputError(f"{text}: flags such as --include go with a repository's name. Set them in the file.")
             if not draft.experiment.repos:
                 raise InputError(f"{text} has no `models` or `datasets`. Add them, or name a repository.")
-            found += [Request(repo, draft.source, True) for repo in draft.experiment.repos]
+            found += [ModelRequest(repo, draft.source, True) for repo in draft.experiment.repos]
             continue
         try:
             repo = flags._replace(repo=text, source=source_name(flags.source)).with_vars({})
         except BadValue as error:
             repeat = " Repeat --include or --exclude for each pattern." if "*" in text else ""
             raise InputError(f"{error}{repeat}") from None
-        found.append(Request(repo, locate(Path.cwd()), False))
+        found.append(ModelRequest(repo, locate(Path.cwd()), False))
     return found
 
 
-def fetch(asked: Sequence[Request], update: bool, dry_run: bool, progress: Progress) -> list[Wanted]:
+def fetch(asked: Sequence[ModelRequest], update: bool, dry_run: bool, progress: Progress) -> list[Wanted]:
     config = valid_config()
     store, planned = Store(config.storage), []
     for repo, source, is_listed in asked:
@@ -100,7 +100,7 @@ def convert(typed: str, out: Path | None, progress: Progress) -> "Converted":
     source = Path(typed)
     if not source.exists():
         config, repo = valid_config(), Repo("model", typed)
-        entry = cache.Entry(cache.cache_root(config), repo)
+        entry = cache.CachedRepo(cache.cache_root(config), repo)
         commit = Pins(locate(Path.cwd()).project, config.storage).get(repo) or entry.ref("main")
         if not commit or not entry.snapshot(commit).is_dir():
             raise InputError(f"There is no file {typed}, and no such model in the cache. `hpckit hf list` shows those.")

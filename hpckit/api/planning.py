@@ -56,7 +56,7 @@ def planner_for(
     drafts: Sequence[Draft], config: Config, options: Options, problems: Problems, progress: Progress
 ) -> "Planner":
     if any(cloud_named(config, draft.experiment.partition) for draft in drafts):
-        from hpckit.api.cloud_planning import CloudPlanner
+        from hpckit.api.cloud.planning import CloudPlanner
 
         return CloudPlanner(config, options, problems, progress)
     return Planner(config, options, problems, progress)
@@ -108,9 +108,9 @@ class Planner:
     def _code_of(self, run: Run) -> Code | None:
         if code := run.record["code"]:
             staging.verify(run, code, self.store, self.progress.warn)
-        self.progress.step(
-            "code", f"{describe_code(code)}, as frozen for {run.id}" if code else f"live, with the script of {run.id}"
-        )
+            self.progress.step("code", f"{describe_code(code)}, as frozen for {run.id}. Later edits need `submit`")
+        else:
+            self.progress.step("code", f"live, with the script of {run.id}")
         return code
 
     def plan_session(self, draft: Draft, session: Session) -> Plan:

@@ -13,7 +13,7 @@ from hpckit.spec.config import load_config
 from hpckit.spec.problems import Problems
 
 if TYPE_CHECKING:
-    from hpckit.api.cloud_planning import Renting
+    from hpckit.api.cloud.planning import Renting
 
 
 class Options(NamedTuple):

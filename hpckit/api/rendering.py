@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from itertools import count
 from pathlib import Path
 
 from hpckit.advice.shell_text import check_text
@@ -10,7 +11,7 @@ from hpckit.clouds.choose import cloud_named
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import write_atomically
 from hpckit.progress import Progress
-from hpckit.script.render import render_standalone
+from hpckit.script.render import RENDERED, UNPREPARED, render_standalone
 from hpckit.spec.config import load_config, site_settings
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides, load_file
@@ -40,7 +41,10 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
         site = site_settings((), source.project, problems)
         find_secrets(experiment, source, problems, required=False)
     problems.raise_if_any()
-    return render_standalone(experiment, source, site)
+    script = render_standalone(experiment, source, site)
+    if UNPREPARED in script:
+        progress.warn(f"Each clone needs `hpckit prepare {file}` once, before this script can run.")
+    return script
 
 
 def _check_sweep(experiment: Experiment, problems: Problems, progress: Progress) -> None:
@@ -53,13 +57,17 @@ def _check_sweep(experiment: Experiment, problems: Problems, progress: Progress)
         progress.warn("Many sites take arrays of at most 1,001 tasks. The script says how to submit it in parts.")
 
 
-def write_script(script: str, out: Path) -> None:
+def write_script(script: str, out: Path, progress: Progress) -> None:
     if out.suffix in (".py", ".yaml", ".yml") or out.is_dir():
         raise InputError(f"{out} is no place for a bash script. Name a file such as job.sbatch.")
     if out.exists() and not out.is_file():  # such as /dev/stdout, which a rename would replace
         out.write_bytes(os.fsencode(script))
         return
     out.parent.mkdir(parents=True, exist_ok=True)
+    if out.exists() and (own := out.read_bytes()).strip() and RENDERED.encode() not in own:
+        spare = next(path for n in count() if not os.path.lexists(path := Path(f"{out}.orig{n or ''}")))
+        write_atomically(spare, own)
+        progress.warn(f"{out} was not made by `hpckit render`. What it held is now in {spare}.")
     write_atomically(out.resolve(), script, mode=out.stat().st_mode & 0o777 if out.exists() else 0o666)
 
 
@@ -70,5 +78,6 @@ def check_script(script: str, out: Path) -> None:
     if committed not in (script, _OPTIONAL_LINE.sub("", script) if "--signal=B:" not in script else script):
         changes = list(difflib.unified_diff(committed.splitlines(), script.splitlines(), n=0, lineterm=""))[2:]
         lines = [line for line in changes if not line.startswith("@@")] or ["(only its line ends differ)"]
+        flags = "If it was rendered with flags, such as --sweep, give those too."
         detail = "\n".join(lines[:_MOST_DIFF_LINES])
-        raise HpckitError(f"{out} is stale:\n{detail}\nUpdate it with the same command, without --check.")
+        raise HpckitError(f"{out} is stale:\n{detail}\nUpdate it with the same command, without --check. {flags}")

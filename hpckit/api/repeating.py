@@ -39,7 +39,11 @@ def plan_rerun(
     if continues and (run.is_rented or cloud_named(config, draft.experiment.partition)):
         raise InputError(
             "A run cannot go on in its folder on a cloud, or after one. "
-            "Rerun it from the start, or submit anew with its checkpoint under `inputs`."
+            + (
+                f"Rerun its trials one by one, as in: hpckit rerun {run.label}.0"
+                if run.is_sweep
+                else "Rerun it from the start, or submit anew with its checkpoint under `inputs`."
+            )
         )
     before, now = (
         sweep and json.dumps(sweep._replace(parallel=None).to_json())

@@ -60,7 +60,7 @@ def submit(
     caller.release_project()
     for plan in plans:
         if plan.renting:
-            from hpckit.api import renting
+            from hpckit.api.cloud import renting
 
             renting.submit(plan, plan.renting, progress, announce)
             continue

@@ -94,7 +94,7 @@ class Survey:
             request, partition = read_request(draft.components()[0]), self.partitions.get(name)
             found = obstacles(request, partition, self.cluster) if partition and self.cluster else []
             found = [obstacle for obstacle in found if obstacle.kind != "doubt"]
-            problem, start = found[0].text if found else None, None
+            problem, start = f"{found[0].text} {found[0].hint}".rstrip() if found else None, None
             if not found and (not partition or partition.state == "UP"):
                 window = partition and next_maintenance(reservations, partition, request.time or partition.max_time)
                 if not window and not (self.waiting or {}).get(name) and fits_now(request, nodes):

@@ -1,23 +1,21 @@
-"""Planning a sweep's jobs, and telling about its trials."""
+"""Planning a sweep's jobs."""
 
-import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from hpckit.advice import storage
 from hpckit.advice.check import candidates
 from hpckit.api.drafts import Draft
-from hpckit.errors import InputError
+from hpckit.errors import HpckitError, InputError
 from hpckit.extras import need_package
 from hpckit.progress import Progress
 from hpckit.runs.record import Layout
-from hpckit.runs.run import LOG_NAME, Run
+from hpckit.runs.run import Run
 from hpckit.runs.status import FINISHED_STATES, Status
-from hpckit.runs.trials import Trial, Trials
+from hpckit.runs.trials import Trials
 from hpckit.slurm import jobs
 from hpckit.slurm.cluster import Cluster
 from hpckit.slurm.commands import SlurmError
@@ -101,6 +99,10 @@ def _room(draft: Draft, cluster: Cluster) -> layout.Room:
 def to_repeat(sweep: Run, status: Status, failed: bool) -> list[int]:
     """The trials that have not run to their end, and with `failed` the failures too."""
     trials = Trials(sweep, status)
+    if damage := trials.damage():
+        raise HpckitError(
+            f"{damage}\nThey would run again over their outputs. Rerun single trials, or the whole sweep."
+        )
     if trials.journal.halt and trials.lack_the_metric() and not trials.all_crash():
         raise InputError(
             f"{sweep.label} would stop again, as no trial reports its `metric`. Correct that, and submit anew."
@@ -110,23 +112,3 @@ def to_repeat(sweep: Run, status: Status, failed: bool) -> list[int]:
         hint = "" if failed or not trials.failures() else " To repeat its failures, use --failed."
         raise InputError(f"{sweep.label} has no {'failed' if failed else 'unfinished'} trials.{hint}")
     return numbers
-
-
-def describe_trials(trials: Trials, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
-    from hpckit.results.metrics import latest
-
-    sweep, inner = trials.sweep, Path(Trial(trials, 0).workdir).relative_to(trials.folder(0))
-    for index in numbers:
-        state, value, folder = trials.state(index), trials.value(index), trials.folder(index)
-        value = latest(Trial(trials, index), has_ended=False) if state == "RUNNING" else value
-        row: dict[str, Any] = {"id": f"{sweep.label}.{index}", "params": trials.params(index), "state": state}
-        row["value"] = value if value is not None and math.isfinite(value) else None
-        yield row | {"dir": str(folder), "workdir": f"{folder}/{inner}", "log": f"{folder}/{LOG_NAME}"}
-
-
-def describe_sweep(trials: Trials) -> dict[str, Any]:
-    best = trials.best()
-    return {
-        "trials": describe_trials(trials, range(trials.spec.size)),
-        "best": None if best is None else next(describe_trials(trials, [best])),
-    }

@@ -31,6 +31,8 @@ def find_runs(store: Store, typed: Sequence[str]) -> list[Run]:
 
 
 def open_log(run: Run, last_lines: int | None, rank: int | None) -> LogReader:
+    if run.is_sweep and rank is not None:
+        raise InputError(f"--rank: a sweep's own log has no ranks. Name a trial, such as {run.label}.0.")
     experiment = run.experiment
     ranks = experiment.ranks_per_node * (experiment.nodes or 1) if experiment.launcher else 1
     if rank is None or (ranks == 1 and rank == 0 and not run.batch):  # a lone rank's lines have no label

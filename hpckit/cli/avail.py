@@ -44,7 +44,7 @@ def avail(by_node: bool, cluster: str | None, as_json: bool, **flags: Any) -> No
         ask = functools.partial(places.errand_for(config, host, {}).run, survey) if host else survey
         rows = ask(partition=partition, request=request, by_node=by_node)
     if clouds:
-        from hpckit.api.market import as_partitions
+        from hpckit.api.cloud.market import as_partitions
 
         rentable = as_partitions(clouds, request, bool(cloud), terminal)
         terminal.clear()

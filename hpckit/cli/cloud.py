@@ -90,16 +90,17 @@ def reap(typed: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool) -> Non
 
     With RUN, or a machine's name, it destroys that machine and gives up what is on it. `hpckit cancel` keeps that.
     """
-    from hpckit.api import spending, tracking
+    from hpckit.api import tracking
+    from hpckit.api.cloud import reaping
     from hpckit.cli.terminal import Terminal, print_json
     from hpckit.errors import HpckitError, InputError
     from hpckit.spec.units import plural
 
     store, terminal, is_whole = tracking.open_store(), Terminal(yes), True
     if typed:
-        strays = spending.to_give_up(store, typed, terminal)
+        strays = reaping.to_give_up(store, typed, terminal)
     else:
-        strays, is_whole = spending.find_strays(store, dry_run, terminal)
+        strays, is_whole = reaping.find_strays(store, dry_run, terminal)
     for stray in strays:
         click.echo(f"{stray.name}  {stray.reason}", err=as_json)
     if strays and not dry_run and not terminal.confirm(f"Destroy {plural(len(strays), 'machine')}?"):
@@ -107,7 +108,7 @@ def reap(typed: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool) -> Non
     rows = [{"machine": stray.name, "reason": stray.reason, "destroyed": False} for stray in strays]
     for stray, row in zip(() if dry_run else strays, rows, strict=False):
         try:
-            spending.destroy(store, stray)
+            reaping.destroy(store, stray)
             terminal.step("end", f"{stray.name} is destroyed")
             row["destroyed"] = True
         except HpckitError as error:

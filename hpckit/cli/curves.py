@@ -60,7 +60,10 @@ def print_for_people(found: dict[str, Found], usage: bool, is_chosen: bool) -> N
     panels = _panels(found, usage)
     drawn = [(name, curves) for name, curves in panels.items() if any(len(series) > 1 for series in curves.values())]
     for name, curves in drawn[: _MOST_PANELS if is_chosen else _MOST_CHARTS]:
-        click.echo(charts.draw(printable(name), curves, columns(sys.stdout), sys.stdout.isatty()) + "\n")
+        title = printable(name)
+        if not usage and len(curves) > (most := len(charts.COLOURS)):  # more could not be told apart
+            title, curves = f"{title} (the first {most} of {len(curves)})", dict(list(curves.items())[:most])
+        click.echo(charts.draw(title, curves, columns(sys.stdout), sys.stdout.isatty()) + "\n")
     rows = []
     for name in _in_order(found):
         for label, run in found.items():

@@ -71,7 +71,9 @@ def list_(as_json: bool) -> None:
     elif not built:
         click.echo("No environment is built yet. `hpckit submit` or `hpckit env build` builds one.", err=True)
     else:
-        rows = [[e.key, e.kind, describe_bytes(e.size), output.ago(e.last_used), e.source] for e in built]
+        rows = [
+            [e.key, e.kind, describe_bytes(e.size), output.ago(e.last_used), output.as_sent(e.source)] for e in built
+        ]
         output.print_table([["ENV", "KIND", "SIZE", "LAST USED", "BUILT FROM"], *rows])
 
 

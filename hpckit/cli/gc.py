@@ -7,7 +7,7 @@ from hpckit.cli import places
 from hpckit.cli.options import json_option
 
 if TYPE_CHECKING:
-    from hpckit.api.collecting import Item
+    from hpckit.api.collecting import Stored
 
 _KINDS = ("code", "env", "model", "dataset", "tables", "view", "cache")
 
@@ -74,12 +74,12 @@ def gc(older_than: str, kinds: tuple[str, ...], yes: bool, dry_run: bool, as_jso
         click.echo(f"Removed {size}." if is_removed else f"{size} can go. To remove it, add -y.")
 
 
-def _print(items: "Sequence[Item]", fate: str) -> None:
+def _print(items: "Sequence[Stored]", fate: str) -> None:
     """Code copies and views are many and small, so those with the same fate share a row."""
     from hpckit.cli import output
     from hpckit.spec.units import describe_bytes
 
-    groups: dict[tuple[str, str, str | None], list[Item]] = {}
+    groups: dict[tuple[str, str, str | None], list[Stored]] = {}
     for item in items:
         groups.setdefault(
             (item.kind, "" if item.kind in ("code", "view") else str(item.path), item.kept_for), []
@@ -87,7 +87,7 @@ def _print(items: "Sequence[Item]", fate: str) -> None:
     rows = [
         [
             kind,
-            group[0].name + (f" and {len(group) - 1:,} more" if group[1:] else ""),
+            output.as_sent(group[0].name) + (f" and {len(group) - 1:,} more" if group[1:] else ""),
             describe_bytes(sum(item.size for item in group)),
             output.ago(max(item.last_used for item in group)),
             f"kept: {kept_for}" if kept_for else fate,

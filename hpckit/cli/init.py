@@ -28,9 +28,9 @@ def init(
       hpckit init gpt --template gpt
       hpckit init --storage /scratch/$USER/hpckit
     """
-    from hpckit.api import starting, templates, tracking
+    from hpckit.api import routing, starting, templates, tracking
     from hpckit.cli.terminal import print_json
-    from hpckit.spec.config import user_file
+    from hpckit.spec.config import user_file, valid_config
 
     copied = [] if template is None else templates.copy_template(template, folder)
     far_root = _storage_on(cluster, storage, yes) if cluster else None
@@ -55,7 +55,12 @@ def init(
         return
     written = ", ".join(map(str, copied or [file] * created))
     click.echo(f"Wrote {written}." if written else f"{file} exists already, and was left as it is.")
-    click.echo(f"Runs are kept in {root}" + ("" if storage or proposal else ". Change that with --storage DIR."))
+    if host := None if storage or cluster else routing.host_for(valid_config(), None):
+        click.echo(f"Jobs go to {host.name}, and their runs are kept there.")
+    else:
+        click.echo(f"Runs are kept in {root}" + ("" if storage or proposal else ". Change that with --storage DIR."))
+    if created and not template and (script := min([*folder.glob("*.sbatch"), *folder.glob("*.slurm")], default=None)):
+        click.echo(f"{script} works as it is, too: hpckit submit {shlex.quote(str(script))}")
     if proposal:
         click.echo(f"Homes are small. For more room: hpckit init --storage {shlex.quote(str(proposal))}")
     if lines:

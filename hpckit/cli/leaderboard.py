@@ -5,8 +5,9 @@ from itertools import chain, islice
 
 import click
 
-from hpckit.api.sweeping import describe_trials
+from hpckit.api.trials import describe_trials
 from hpckit.cli import output
+from hpckit.cli.terminal import Terminal
 from hpckit.escapes import printable
 from hpckit.runs.status import Status
 from hpckit.runs.trials import Trials
@@ -17,6 +18,8 @@ _MOST_ROWS = 20
 
 def print_leaderboard(trials: Trials) -> None:
     metric, spec, label = trials.metric, trials.spec, trials.sweep.label
+    if trials.sweep.outcome and (damage := trials.damage()):
+        Terminal().warn(damage)
     # A search chooses values only as a trial starts.
     unstarted = (n for n in range(spec.size if spec.method == "grid" else 0) if "started" not in trials.entry(n))
     names = [name for name in spec.names if not name.startswith("HPCKIT_")]

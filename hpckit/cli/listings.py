@@ -24,13 +24,13 @@ Row = dict[str, Any]
 _HEADER = ("RUN", "STATE", "TIME", "PARTITION", "JOB", "SUBMITTED", "METRIC", "COST", "DETAIL")
 
 
-class Listing(NamedTuple):
+class RunList(NamedTuple):
     rows: list[Row]
     is_cut: bool  # some place has runs that ended earlier
     is_whole: bool  # every place has answered
 
 
-def list_everywhere(cluster: str | None, everything: bool, as_json: bool, terminal: Terminal) -> Listing:
+def list_everywhere(cluster: str | None, everything: bool, as_json: bool, terminal: Terminal) -> RunList:
     errands, includes_here = _errands(cluster, terminal)
     answers: list[list[Row]] = []
     failures: list[str] = []
@@ -56,7 +56,7 @@ def list_everywhere(cluster: str | None, everything: bool, as_json: bool, termin
     for failure in failures:
         terminal.warn(f"{failure} Its runs are not listed.")
     ended = (sum(Status(*row["status"]).finished for row in rows) for rows in (here, *answers))
-    return Listing(_merged([*answers, here]), not everything and max(ended) >= tracking.RECENTLY_ENDED, not failures)
+    return RunList(_merged([*answers, here]), not everything and max(ended) >= tracking.RECENTLY_ENDED, not failures)
 
 
 def watch_everywhere(cluster: str | None, everything: bool, warnings: Warnings) -> Iterator[list[Row]]:

@@ -1,6 +1,7 @@
-"""Printing: results to stdout, progress and warnings to stderr."""
+"""Runs, states and tables, as lines for people."""
 
 import functools
+import re
 import shlex
 import time
 import unicodedata
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from hpckit import caller
 from hpckit.api.describing import cause, describe, metric_value
 from hpckit.cli.terminal import print_json
 from hpckit.runs.run import Run
@@ -157,3 +159,8 @@ def command_for(verb: str, *runs: Run) -> str:
 
 def cost(rented: Mapping[str, Any]) -> str:
     return "up to " * bool(rented["cost_is_at_most"]) + describe_dollars(rented["cost"])
+
+
+def as_sent(path: str) -> str:
+    """A file in a host's copy of a project goes by the name that its sender knows."""
+    return re.sub(r".*/projects/[^/]+/", "", path) if caller.current else path

@@ -60,21 +60,21 @@ def hosts_of(typed: Sequence[str], cluster: str | None) -> "tuple[Config | None,
     return config, by_host(config, cluster, typed, Terminal().warn)
 
 
-def ask_hosts_of(
+def ask_host_of(
     typed: Sequence[str],
     cluster: str | None,
     function: Callable[..., Any],
     with_secrets: bool = False,
     **arguments: Any,
-) -> list[Any]:
-    """What the function gives on each machine that has some of the runs."""
-    (config, groups), answers = hosts_of(typed, cluster), []
-    for host, words in groups.items():
-        errand = errand_for(config, host, {}) if config and host else None
-        if errand and with_secrets:
-            errand.send_earlier_secrets(with_token=True)
-        answers.append(errand.run(function, typed=words, **arguments) if errand else function(words, **arguments))
-    return answers
+) -> Any:
+    """What the function gives on the machine that has the one run."""
+    config, (host,) = hosts_of(typed, cluster)
+    if not (config and host):
+        return function(typed, **arguments)
+    errand = errand_for(config, host, {})
+    if with_secrets:
+        errand.send_earlier_secrets(with_token=True)
+    return errand.run(function, typed=typed, **arguments)
 
 
 def stream_from_hosts_of(
@@ -84,7 +84,7 @@ def stream_from_hosts_of(
     take: Callable[[Any], None],
     **arguments: Any,
 ) -> None:
-    """Like `ask_hosts_of`, for a function that yields. `take` gets each item as it comes."""
+    """Calls a function that yields, on each machine that has some of the runs. `take` gets each item as it comes."""
     config, groups = hosts_of(typed, cluster)
     for host, words in groups.items():
         if config and host:

@@ -31,7 +31,7 @@ def profile(
 
         view(words, cluster, port, serve, rank=rank)
     else:
-        places.ask_hosts_of(words, cluster, report, rank=rank, top=top, as_json=as_json)
+        places.ask_host_of(words, cluster, report, rank=rank, top=top, as_json=as_json)
 
 
 def report(typed: Sequence[str], rank: int | None, top: int, as_json: bool) -> None:
@@ -74,6 +74,12 @@ def report(typed: Sequence[str], rank: int | None, top: int, as_json: bool) -> N
             ]
         )
     output.print_table(rows)
+    if own := [spot for spot in found.own_code[:5] if (spot.total or 0) >= found.whole / 20]:
+        click.echo("\nYour own functions, with what they call:")
+        shares = [f"{min((spot.total or 0) / (found.whole or 1), 1):.0%}" for spot in own]
+        output.print_table(
+            [[share, printable(s.where), printable(s.what)] for share, s in zip(shares, own, strict=True)]
+        )
     if found.hints:
         click.echo("\n" + "\n".join(found.hints))
 

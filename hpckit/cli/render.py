@@ -35,5 +35,5 @@ def render(file: Path, out: Path | None, check: bool, **flags: Any) -> None:
         rendering.check_script(script, out)
         click.echo(f"{out} is up to date.", err=True)
     else:
-        rendering.write_script(script, out)
+        rendering.write_script(script, out, Terminal())
         click.echo(f"Wrote {out}.", err=True)

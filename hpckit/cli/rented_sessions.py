@@ -12,7 +12,7 @@ from hpckit.runs.run import Run
 from hpckit.spec.hosts import Host
 
 if TYPE_CHECKING:
-    from hpckit.hosts.offer import Offer
+    from hpckit.hosts.offer import FileOffer
     from hpckit.hosts.parcels import Parcel
 
 
@@ -41,7 +41,7 @@ def host(run: Run, terminal: Terminal) -> Host:
     return errand_into(run, terminal).host
 
 
-def files_for(run: Run, parcel: "Parcel") -> "Offer":
+def files_for(run: Run, parcel: "Parcel") -> "FileOffer":
     files = parcel.offer(run.storage)
     files.withhold(account_keys(run.source).values())
     return files

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpckit.api import pushing, tracking, watching
 from hpckit.cli.terminal import Terminal
@@ -17,9 +17,6 @@ from hpckit.spec.outcomes import FROM_THE_ENVIRONMENT, Results, repository
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import locate
 from hpckit.spec.secrets import optional_secrets
-
-if TYPE_CHECKING:
-    pass
 
 NO_REPO = "No repository is named. Pass --repo my-name/my-results, or set HF_REPO or `results.push`."
 

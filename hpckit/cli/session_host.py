@@ -55,6 +55,6 @@ def stop_session(name: str, as_json: bool) -> None:
     output.print_runs([run], steering.cancel(store, [run], terminal), as_json)
 
 
-def end_of_session(typed: str) -> str | None:
+def end_of_session(typed: str, was_cut_off: bool) -> str | None:
     store, terminal = tracking.open_store(), Terminal()
-    return debugging.how_it_ended(store, tracking.find_runs(store, [typed])[0], terminal)
+    return debugging.how_it_ended(store, tracking.find_runs(store, [typed])[0], was_cut_off, terminal)

@@ -1,5 +1,6 @@
 """`hpckit debug` where the user sits. `session_host` is the other end."""
 
+import math
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ from hpckit.hosts import aliases, keys, ssh_files
 from hpckit.hosts.ssh import Connection, Unreachable
 from hpckit.hosts.syncing import Policy
 from hpckit.runs.status import Status
+from hpckit.runs.store import split_id
 from hpckit.schedulers.environment import job_environment
 from hpckit.spec.config import valid_config
 from hpckit.spec.experiment import LOCAL, Experiment
@@ -46,6 +48,8 @@ class Visitor:
             self.name = run_name(Node(flags["name"] or DEFAULT_NAME, ""))
         with problems.at("--idle"):
             self.idle = parse_duration(flags["idle"])
+        if (file := flags["file"]) and not file.exists() and split_id(file.name.rpartition(":")[2]):
+            problems.add(str(file), "`debug` takes an experiment file. To enter a running job, use `hpckit attach`.")
         problems.raise_if_any()
         host, self.parcel = places.pack(self.config, flags["cluster"], [flags["file"]] * bool(flags["file"]), flags)
         self.is_asking_for_more = bool(flags["file"] or flags["assignments"] or typed_keys(flags).keys() - {"name"})
@@ -161,7 +165,10 @@ class Visitor:
                 f"{run['node']} has no tmux, so this is a plain shell, and a dropped connection ends it."
             )
         self.terminal.clear()
-        idle = f" It ends after {describe_duration(session['idle'])} idle." if session["idle"] else ""
+        ends = [f"after {describe_duration(session['time'])}"] if session["time"] else []
+        if session["idle"] and session["idle"] < (session["time"] or math.inf):
+            ends.append(f"after {describe_duration(session['idle'])} idle")
+        idle = f" It ends {', or '.join(ends)}." if ends else ""
         place = f"on {self.host.name}" if self.rented and self.host else f"job {run['job_ids'][-1]} on {run['node']}"
         click.echo(f"{run['id']}  {place}.{idle}", err=as_json)
         if as_json:
@@ -193,7 +200,7 @@ class Visitor:
             raise HpckitError(f"The connection was lost, and {label} goes on. {self._ways_on()}") from None
         except Exited as end:
             code = end.exit_code
-        if code and (ending := self._ask(end_of_session, typed=label)):  # only a detach gives 0
+        if ending := self._ask(end_of_session, typed=label, was_cut_off=bool(code)):
             aliases.remove_alias(self.connection, self.name)
             if self.rented:
                 rented_sessions.see_out(self.rented, self.terminal)

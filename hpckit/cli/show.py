@@ -42,7 +42,7 @@ def show(typed: str | None, as_json: bool) -> None:
     facts = describe_fully(run, status)
     trials = Trials(run, status) if run.is_sweep else None
     if as_json and trials:
-        from hpckit.api.sweeping import describe_sweep
+        from hpckit.api.trials import describe_sweep
 
         facts |= describe_sweep(trials)
     if as_json:

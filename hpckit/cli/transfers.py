@@ -53,6 +53,8 @@ def list_results(repo: str | None, cluster: str | None, terminal: Terminal) -> l
     try:
         entries = (hub := _open(name)).entries() if (name := usual_repo(repo)) else []
         complete = hub.complete(entries) if entries else set()
+        if rows and not name:
+            terminal.warn("To see what is on the Hub too, pass --repo.")
     except HpckitError as error:
         if repo:
             raise
@@ -154,7 +156,5 @@ def push(typed: str | None, repo: str | None, public: bool, cluster: str | None)
         terminal.clear()
         return pushed
     words = [os.path.abspath(str(typed))] if is_a_runs_folder else [] if typed is None else [typed]
-    (answer,) = places.ask_hosts_of(
-        words, cluster, push_here, with_secrets=True, named=named, usual=usual, public=public
-    )
+    answer = places.ask_host_of(words, cluster, push_here, with_secrets=True, named=named, usual=usual, public=public)
     return pushing.Pushed(*answer)

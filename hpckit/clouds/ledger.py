@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from hpckit.clouds.base import Offer
 from hpckit.errors import HpckitError
@@ -22,6 +22,7 @@ from hpckit.spec.project import Source, locate
 
 FORMAT = 1
 LABEL_START = "hpckit-"
+Phase = Literal["ordered", "launched", "fetched"]
 
 
 class Damaged(HpckitError):
@@ -40,7 +41,7 @@ class Lease:
     ordered: float
     limit: int  # seconds for which it may run
     # Only a machine that is `launched` can hold results that are nowhere else.
-    phase: Literal["ordered", "launched", "fetched"] = "ordered"
+    phase: Phase = "ordered"
     id: str | None = None
     ssh: str | None = None
     down: float = 0  # seconds for which it was stopped, before `stopped`
@@ -90,6 +91,8 @@ class Lease:
         kinds: dict[str, Any] = {"cloud": Cloud, "offer": Offer}
         for key, kind in kinds.items():
             known[key] = kind(**{name: stored[key][name] for name in kind._fields if name in stored[key]})
+        if known["phase"] not in get_args(Phase):
+            raise ValueError(known["phase"])
         return cls(**known)
 
     def latest_end(self) -> float:
@@ -126,9 +129,12 @@ class Ledger:
         """If its file is lost, the record's copy of the order stands in, and the machine is taken to hold results."""
         if not (rental := run.record.get("rental")):
             return None
-        with suppress(Damaged):
+        try:
             if lease := self.get(rental["label"]):
                 return lease
+        except Damaged:
+            if "order" not in rental:
+                raise
         return (
             None if run.outcome or "order" not in rental else Lease.from_json(rental["order"] | {"phase": "launched"})
         )

@@ -19,7 +19,7 @@ from hpckit.errors import InputError
 from hpckit.files import data_folder, write_atomically
 from hpckit.hosts import build
 from hpckit.hosts.install import script_command, setup_input
-from hpckit.hosts.offer import Offer
+from hpckit.hosts.offer import FileOffer
 from hpckit.progress import Progress
 from hpckit.runs.run import CANCEL_NAME, Run
 from hpckit.runs.status import Status
@@ -36,7 +36,7 @@ _ENDINGS = {
 }
 
 
-def pack_project(files: Offer, archive: Path) -> None:
+def pack_project(files: FileOffer, archive: Path) -> None:
     sizes = {path: state[0] for path, state in (files.code | files.data).items()}
     if sum(sizes.values()) < 20 * LARGEST_PROJECT:  # more is not worth packing
         with tarfile.open(archive, "w:gz") as tar:
@@ -73,7 +73,7 @@ def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any],
         "env": list(secrets),
         "commands": [
             f"({unpack}) <hpckit.bin >setup.log || cat setup.log",
-            f"HPCKIT_STORAGE={root} exec {python} -I -X utf8 -m hpckit.api.task",
+            f"HPCKIT_STORAGE={root} exec {python} -I -X utf8 -m hpckit.api.cloud.task",
         ],
         "resources": Dstack.resources(quote.wish._replace(gpu=quote.wish.gpu or offer.gpu * bool(offer.gpus))),
         "max_duration": f"{lease.limit}s",

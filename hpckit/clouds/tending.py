@@ -75,9 +75,10 @@ class Tender:
     def visit(self) -> Status:
         run, lease, errand = self.run, self.lease, machines.errand_to(self.lease, self.progress)
         cancels = str(os.getuid()) if self.is_cancelled else None
-        report = errand.run("hpckit.api.aboard.report", cancelled_by=cancels, everything=self.pulls)
+        report = errand.run("hpckit.api.cloud.aboard.report", cancelled_by=cancels, everything=self.pulls)
         if not report:  # its submit was cut off just before the job was to start
-            return self._finish(NOT_SUBMITTED)
+            self._note_as_fetched(NOT_SUBMITTED)
+            return self._destroy(NOT_SUBMITTED)
         status = Status(**report["status"])._replace(nodes=lease.name)
         if report["used"] and time.time() - lease.ordered - lease.down - report["used"] > _OVERDUE:
             lease.down = time.time() - lease.ordered - report["used"]  # it was outbid, or stopped, unseen
@@ -109,20 +110,21 @@ class Tender:
         self.progress.step("fetch", f"{run.label} is at home and verified: {plural(len(items), 'file')}, {size}")
         if outside := [str(run.dir / name) for name in ("project", "workspace") if (run.dir / name).is_dir()]:
             self.progress.step("fetch", f"what it wrote outside its working folder is in {' and '.join(outside)}")
-        lease.phase = "fetched"
-        self._remember(status)
-        tidy = f"; rm -rf {_BULKY}" * bool(lease.cloud.volume)  # which outlives the machine
+        self._note_as_fetched(status)
+        tidy = f"; rm -rf {_BULKY}" if lease.cloud.volume else ""  # which outlives the machine
         errand.connection.run(f"cd {lease.root} && {{ touch safe{tidy}; }}")
-        return self._finish(status)
+        return self._destroy(status)
 
     def _remember(self, status: Status) -> Status:
         self.lease.status = status._asdict()
         self.ledger.try_to_save(self.lease)
         return status
 
-    def _finish(self, status: Status) -> Status:
+    def _note_as_fetched(self, status: Status) -> None:
         self.lease.phase, self.lease.status = "fetched", status._asdict()
         self.ledger.save(self.lease)  # or the run would count as lost, once its machine is gone
+
+    def _destroy(self, status: Status) -> Status:
         if self.provider:
             try:
                 machines.release(self.ledger, self.lease, self.provider)

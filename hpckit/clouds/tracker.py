@@ -1,5 +1,6 @@
 """The states of runs on rented machines. Whoever asks for one also takes the step that is due."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -41,6 +42,11 @@ class CloudTracker:
                 known[run.id] = self._status(run)._replace(partition=run.experiment.partition)
             except NotFetched as error:
                 failures.append(str(error))
+            except HpckitError as error:  # its lease cannot be read
+                if self.wakes:
+                    raise
+                self.progress.warn(str(error))
+                known[run.id] = Status("RUNNING")
             if run.id not in known or known[run.id].finished:  # a fetch takes long, and machines stop meanwhile
                 self._listed.clear()
         if failures:
@@ -50,7 +56,7 @@ class CloudTracker:
     def cancel(self, runs: Sequence[Run]) -> None:
         """The next look at the machine passes it on, whichever command takes that."""
         for run in runs:
-            lease = lease_of(run)
+            lease = self.ledger.of_run(run)
             if lease and lease.cloud.provider == "dstack" and run.experiment.results and lease.last_seen.started:
                 loss = f"dstack gives {run.label} 10 seconds to push its results, and what is not up by then is lost."
                 if not caller.is_interactive():
@@ -59,16 +65,26 @@ class CloudTracker:
                     raise HpckitError(f"{run.label} was not cancelled.")
             try:
                 (run.dir / CANCEL_NAME).touch()
-            except OSError:  # the machine remembers it
-                self._status(run, cancels=True)
+            except OSError:
+                if not lease or lease.phase != "launched" or lease.stopped:
+                    raise
+                self._cancel_at_once(lease)
+
+    def _cancel_at_once(self, lease: Lease) -> None:
+        """Where nothing can be noted at home. The machine remembers it."""
+        if lease.cloud.provider == "dstack":
+            open_provider(lease.cloud, lease.source).stop(str(lease.id))
+        else:
+            errand = machines.errand_to(lease, self.progress)
+            errand.run("hpckit.api.cloud.aboard.report", cancelled_by=str(os.getuid()), everything=False)
 
     def release(self, runs: Sequence[Run]) -> None:
         raise InputError("A run on a cloud is never held.")
 
-    def _status(self, run: Run, cancels: bool = False) -> Status:
+    def _status(self, run: Run) -> Status:
         with self.ledger.turn(run.record["uuid"]) as is_mine:
             run.reload()
-            lease = lease_of(run)
+            lease = self.ledger.of_run(run)
             last_seen = lease.last_seen if lease else Status("CONFIGURING")
             if not is_mine:
                 return last_seen._replace(state="COMPLETING") if last_seen.finished else last_seen
@@ -77,7 +93,6 @@ class CloudTracker:
                     self._release(lease)
                 return last_seen if last_seen.finished else NOT_SUBMITTED
             tender = Tender(run, lease, self.progress, self.wakes, self.pulls)
-            tender.is_cancelled |= cancels
             try:
                 return self._tend(tender)
             except (HpckitError, OSError) as error:
@@ -114,20 +129,27 @@ class CloudTracker:
         """Machines that hold nothing, and that no command is working on: a crash or an outage has left them."""
         for listed in self.ledger.leases(self.progress.warn):
             if listed.phase == "launched":
-                if not (self.store.runs / listed.run).exists():
-                    self.progress.warn(
-                        f"{listed.run} was deleted, but {listed.name} is still rented. End it: hpckit cloud reap"
-                    )
-                elif not self.store.load([listed.run], lambda damage: None):
-                    self.progress.warn(
-                        f"{listed.name} is still rented, but the record of {listed.run} cannot be read. Copy "
-                        f"{listed.root}/runs from it, and then end it: hpckit cloud reap {listed.run}"
-                    )
+                self._check_on_its_run(listed)
                 continue
             with suppress(OSError), self.ledger.turn(listed.uuid) as is_mine:
                 lease = self.ledger.get(listed.label) if is_mine and self.ledger.is_open(listed.label) else None
                 if lease and lease.phase != "launched":
                     self._release(lease)
+
+    def _check_on_its_run(self, lease: Lease) -> None:
+        give_up = f"hpckit cloud reap {lease.run}"
+        if not (self.store.runs / lease.run).exists():
+            self.progress.warn(f"{lease.run} was deleted, but {lease.name} is still rented. End it: {give_up}")
+        elif not (runs := self.store.load([lease.run])):
+            self.progress.warn(
+                f"{lease.name} is still rented, but the record of {lease.run} cannot be read. "
+                f"Copy {lease.root}/runs from it, and then end it: {give_up}"
+            )
+        elif runs[0].outcome:  # the lease could not be closed at the time
+            with suppress(HpckitError), self.ledger.turn(lease.uuid) as is_mine:
+                provider = open_provider(lease.cloud, lease.source)
+                if is_mine and self.ledger.is_open(lease.label) and not self._machine(provider, lease):
+                    machines.close(self.ledger, lease, lease.stopped or lease.latest_end())
 
     def _release(self, lease: Lease) -> None:
         try:
@@ -141,12 +163,8 @@ class CloudTracker:
             self.progress.warn(f"{lease.name}, left over from {lease.run}, may still be rented. {error}")
 
 
-def lease_of(run: Run) -> Lease | None:
-    return Ledger(run.storage).of_run(run)
-
-
 def errand_into(run: Run, progress: Progress) -> Errand:
-    lease = lease_of(run)
+    lease = Ledger(run.storage).of_run(run)
     if run.outcome or not lease or not lease.ssh or lease.stopped or lease.phase != "launched":
         why = "hpckit cannot log in to dstack's machines" if lease and lease.id == lease.label else "It is not running"
         raise InputError(f"There is no way into the machine of {run.label}. {why}.")

@@ -9,7 +9,6 @@ from pathlib import Path
 import yaml
 
 from hpckit.environments.lockfile import LockFile
-from hpckit.environments.pip_solving import solve_pip
 from hpckit.environments.sources import CondaSource, this_platform
 from hpckit.environments.tools import Workshop
 from hpckit.errors import InputError
@@ -21,7 +20,9 @@ _HEADER = "# Locked by hpckit from {name}, with conda-lock and uv. Commit it. To
 
 
 def write_lock(source: CondaSource, file: Path, target: Path, cuda: str | None, shop: Workshop) -> LockFile:
-    need_package("conda_lock", "conda-lock uv", "Locking an environment", shop.progress)
+    need_package("conda_lock tomlkit packaging", "conda-lock packaging tomlkit uv", "Locking an env", shop.progress)
+    from hpckit.environments.pip_solving import solve_pip
+
     specs = source.conda + [name for name in ("python", "pip") if source.pip.lines and not _asks(source.conda, name)]
     lock = _solve(source, specs, file, cuda, shop)
     # With CUDA on offer, the solver still prefers a CPU build if that is newer.

@@ -15,7 +15,7 @@ from hpckit.errors import Exited, HpckitError
 from hpckit.files import is_inside, short_hash, write_atomically
 from hpckit.hosts.calling import calling, far_command
 from hpckit.hosts.memory import Memory, machine_id
-from hpckit.hosts.offer import Offer, signature
+from hpckit.hosts.offer import FileOffer, signature
 from hpckit.hosts.parcels import Parcel, is_sent_home
 from hpckit.hosts.ssh import FAILED, Connection, Unreachable
 from hpckit.hosts.syncing import Policy, sync
@@ -38,7 +38,7 @@ class Errand:
         self.project = parcel.project if parcel else find_project(Path.cwd())
         self.folder = Path.cwd() if Path.cwd().is_relative_to(self.project) else self.project
         self.secrets = parcel.secrets() if parcel else {}
-        self.offer: Offer | None = None  # to send in place of the parcel's
+        self.offer: FileOffer | None = None  # to send in place of the parcel's
         self.policy = Policy()
         self.submits = self.was_interrupted = False
         self.listeners: dict[str, Listener] = {}

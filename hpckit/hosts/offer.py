@@ -23,7 +23,7 @@ _LARGEST_SEARCHED = 1024**2  # bytes
 _INPUT = "inputs"  # why data is skipped
 
 
-class Offer:
+class FileOffer:
     """Paths are relative to the project. A file is known by its size and its two times."""
 
     def __init__(self, project: Path) -> None:

@@ -14,7 +14,7 @@ from hpckit.spec.project import Source
 from hpckit.spec.secrets import HUB_TOKENS, hub_token, optional_secrets
 
 if TYPE_CHECKING:
-    from hpckit.hosts.offer import Offer
+    from hpckit.hosts.offer import FileOffer
 
 
 class Parcel(NamedTuple):
@@ -40,12 +40,12 @@ class Parcel(NamedTuple):
                 found |= optional_secrets(["HF_REPO"], source) | ({"HF_TOKEN": t} if (t := hub_token(source)) else {})
         return found
 
-    def offer(self, storage: Path) -> "Offer":
-        from hpckit.hosts.offer import Offer
+    def offer(self, storage: Path) -> "FileOffer":
+        from hpckit.hosts.offer import FileOffer
 
         if self.project == Path.home().resolve() or self.project == Path("/"):
             raise InputError(f"The project would be all of {self.project}. Work in a folder of its own.")
-        offer = Offer(self.project)
+        offer = FileOffer(self.project)
         for experiment, source in self.experiments:
             offer.add(experiment, source, storage, self.skip_data)
             offer.add_files(Path(os.path.normpath(file)) for file in _own_files(experiment, source))

@@ -11,7 +11,7 @@ from hpckit.errors import InputError
 from hpckit.files import file_digest, is_inside
 from hpckit.hosts import rsync
 from hpckit.hosts.calling import Call
-from hpckit.hosts.offer import Offer, signature
+from hpckit.hosts.offer import FileOffer, signature
 from hpckit.progress import Progress
 from hpckit.spec.hosts import Host
 from hpckit.spec.units import describe_bytes, listed, plural
@@ -26,7 +26,7 @@ class Policy(NamedTuple):
     is_agreed: bool = False  # however much there is to send
 
 
-def sync(call: Call, offer: Offer, plan: Mapping[str, Any], policy: Policy, progress: Progress) -> None:
+def sync(call: Call, offer: FileOffer, plan: Mapping[str, Any], policy: Policy, progress: Progress) -> None:
     name, far, offered = call.connection.host.name, rsync.FarFolder(*plan["folder"]), offer.code | offer.data
     alike = {path: offered[path] for path, copy in plan["doubtful"].items() if _is_alike(offer, path, copy)}
     edited = {path: copy for path, copy in sorted(plan["doubtful"].items()) if path not in alike and path in offer.code}
@@ -68,7 +68,7 @@ def agree_to_send(sizes: Sequence[int], name: str, progress: Progress) -> None:
         raise InputError(f"This would send {amount}, to {name}. Agree with -y, or send less: --skip-data, or `inputs`.")
 
 
-def _is_alike(offer: Offer, path: str, copy: Mapping[str, Any]) -> bool:
+def _is_alike(offer: FileOffer, path: str, copy: Mapping[str, Any]) -> bool:
     """Data goes by its size, as the host's is kept either way."""
     if path in offer.data:
         return bool(offer.data[path][0] == copy["size"] and not copy["was_sent"])

@@ -66,7 +66,7 @@ def folder_name(kind: str, name: str) -> str:
     return f"{kind}s--{name.replace('/', '--')}"
 
 
-class Entry:
+class CachedRepo:
     """One repository's folder."""
 
     def __init__(self, root: Path, repo: Repo) -> None:

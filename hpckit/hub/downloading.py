@@ -14,7 +14,7 @@ from pathlib import Path
 from hpckit import locks
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import disk_usage
-from hpckit.hub.cache import Entry, File, default_root
+from hpckit.hub.cache import CachedRepo, File, default_root
 from hpckit.hub.remote import Remote
 from hpckit.progress import Progress
 from hpckit.spec.units import describe_bytes
@@ -23,7 +23,7 @@ _AT_ONCE = 4  # a login node is shared
 _SPARE_BYTES = 100 * 1024**2
 
 
-def download(files: list[File], commit: str, entry: Entry, remote: Remote, progress: Progress) -> None:
+def download(files: list[File], commit: str, entry: CachedRepo, remote: Remote, progress: Progress) -> None:
     name = remote.repo.repo
     for file in files:
         if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.hash) or {"", ".."} & set(file.path.split("/")):
@@ -45,15 +45,15 @@ def download(files: list[File], commit: str, entry: Entry, remote: Remote, progr
             entry.link(commit, file)
 
 
-def _has_blob(entry: Entry, file: File) -> bool:
+def _has_blob(entry: CachedRepo, file: File) -> bool:
     return entry.blob(file).exists() and entry.blob(file).stat().st_size == file.size
 
 
-def _partial(entry: Entry, file: File) -> Path:
+def _partial(entry: CachedRepo, file: File) -> Path:
     return entry.blob(file).with_suffix(".hpckit-partial")
 
 
-def _received(entry: Entry, file: File) -> int:
+def _received(entry: CachedRepo, file: File) -> int:
     for path in (entry.blob(file), _partial(entry, file)):
         with suppress(OSError):
             if size := path.stat().st_size:
@@ -61,7 +61,7 @@ def _received(entry: Entry, file: File) -> int:
     return disk_usage(_partial(entry, file).with_suffix(".client"))
 
 
-def _check_space(files: list[File], entry: Entry, name: str) -> None:
+def _check_space(files: list[File], entry: CachedRepo, name: str) -> None:
     needed, free = sum(file.size - _received(entry, file) for file in files), shutil.disk_usage(entry.root).free
     if needed and needed + _SPARE_BYTES > free:
         raise InputError(
@@ -70,7 +70,7 @@ def _check_space(files: list[File], entry: Entry, name: str) -> None:
         )
 
 
-def _download_all(files: list[File], commit: str, entry: Entry, remote: Remote, progress: Progress) -> None:
+def _download_all(files: list[File], commit: str, entry: CachedRepo, remote: Remote, progress: Progress) -> None:
     stop, total, started = threading.Event(), sum(file.size for file in files), time.monotonic()
     at_first = sum(_received(entry, file) for file in files)
     # Unlike an executor's, these threads do not keep a Ctrl-C waiting for a stalled connection.
@@ -89,7 +89,7 @@ def _download_all(files: list[File], commit: str, entry: Entry, remote: Remote, 
             stop.set()
 
 
-def _download_one(file: File, commit: str, entry: Entry, remote: Remote, stop: threading.Event) -> None:
+def _download_one(file: File, commit: str, entry: CachedRepo, remote: Remote, stop: threading.Event) -> None:
     partial, at_home = _partial(entry, file), default_root() / entry.folder.name / "blobs" / file.hash
     if os.path.isfile(at_home) and at_home != entry.blob(file):  # the user has it already
         shutil.copyfile(at_home, partial)

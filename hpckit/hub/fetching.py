@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.hub.cache import Entry, File, cache_root
+from hpckit.hub.cache import CachedRepo, File, cache_root
 from hpckit.hub.choosing import choose, seems_whole
-from hpckit.hub.remote import Remote, Unreachable, open_remote
+from hpckit.hub.remote import HubUnreachable, Remote, open_remote
 from hpckit.progress import Progress
 from hpckit.spec.config import Config
 from hpckit.spec.repos import Repo
@@ -32,11 +32,11 @@ class Fetcher:
 
     def look(self, repo: Repo, commit: str | None, may_be_old: bool = True) -> Wanted:
         """What a fetch would do. With no commit, the branch's newest; failing that, if allowed, the cached one."""
-        entry = Entry(self.root, repo)
+        entry = CachedRepo(self.root, repo)
         try:
             commit = commit or self._remote(repo).newest_commit()
             listing = entry.listing(commit) or self._remote(repo).files(commit)
-        except Unreachable:
+        except HubUnreachable:
             commit = commit or (entry.ref(repo.branch) if may_be_old else None)
             if not commit:
                 raise
@@ -50,7 +50,7 @@ class Fetcher:
 
     def fetch(self, wanted: Wanted, moves_branch: bool = False) -> None:
         """Other programs go by the cache's own ref, so it is moved only if the user asks for the newest commit."""
-        entry = Entry(self.root, wanted.repo)
+        entry = CachedRepo(self.root, wanted.repo)
         is_new = not entry.listing_file(wanted.commit).exists() and all(file.hash for file in wanted.listing)
         if wanted.missing:
             from hpckit.hub.downloading import download
@@ -71,7 +71,7 @@ class Fetcher:
         """Whether a program that asks the hub for no revision would get another commit."""
         try:
             return self._remote(wanted.repo._replace(revision=None)).newest_commit() != wanted.commit
-        except Unreachable:
+        except HubUnreachable:
             return True
 
     def _remote(self, repo: Repo) -> Remote:

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from hpckit.errors import HpckitError, InputError
 from hpckit.files import remove_tree
 from hpckit.hub.cache import File
-from hpckit.hub.remote import Unreachable
+from hpckit.hub.remote import HubUnreachable
 from hpckit.processes import without_passwords
 from hpckit.spec.repos import Repo
 
@@ -62,7 +62,7 @@ class HuggingFace:
             try:
                 with self.explained():
                     self._append(self._url(commit, file.path), had, partial, stop)
-            except Unreachable:
+            except HubUnreachable:
                 if not pauses and partial.stat().st_size == had:
                     raise
             if partial.stat().st_size > had:
@@ -119,11 +119,11 @@ class HuggingFace:
                 f"If it is private, {log_in}."
             ) from None
         except errors.OfflineModeIsEnabled:
-            raise Unreachable(f"{name} is not in the cache, and HF_HUB_OFFLINE is set here. Unset it.") from None
+            raise HubUnreachable(f"{name} is not in the cache, and HF_HUB_OFFLINE is set here. Unset it.") from None
         except errors.HfHubHTTPError as error:
             code = error.response.status_code
             if code >= 500 or code in (408, 429):
-                raise Unreachable(f"{site} cannot serve {name} now (HTTP {code}). Try again later.") from None
+                raise HubUnreachable(f"{site} cannot serve {name} now (HTTP {code}). Try again later.") from None
             if writes:
                 fix = "Check that the token may write, that the name starts with your own, and your quota there."
                 raise InputError(f"{site} refuses the upload to {name} (HTTP {code}). {fix}") from None
@@ -134,10 +134,10 @@ class HuggingFace:
             raise HpckitError(f"{site} does not answer like the Hub. Check HF_ENDPOINT and any proxy.") from None
         except Exception as error:
             if writes and isinstance(error, RuntimeError | ConnectionError):  # how the client reports a failed file
-                raise Unreachable(f"The upload to {name} broke off. Push again to go on.") from None
+                raise HubUnreachable(f"The upload to {name} broke off. Push again to go on.") from None
             if not type(error).__module__.startswith(("httpx", "httpcore")):  # its package differs between releases
                 raise
-            raise Unreachable(
+            raise HubUnreachable(
                 f"{site} cannot be reached for {name} ({type(error).__name__}). "
                 "Set HTTPS_PROXY, or HF_ENDPOINT to a mirror, or do it from a machine with internet."
             ) from None

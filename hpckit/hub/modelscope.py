@@ -14,7 +14,7 @@ from modelscope_hub import HubApi, errors
 
 from hpckit.errors import HpckitError, InputError
 from hpckit.hub.cache import File
-from hpckit.hub.remote import Unreachable
+from hpckit.hub.remote import HubUnreachable
 from hpckit.spec.repos import Repo
 
 
@@ -72,7 +72,7 @@ class ModelScope:
         except (errors.AuthenticationError, errors.PermissionDeniedError):
             raise InputError(f"{name} is gated on ModelScope. Ask for access there, then {log_in}.") from None
         except (errors.NetworkError, errors.ServerError, errors.RateLimitError, errors.FileDownloadError) as error:
-            raise Unreachable(
+            raise HubUnreachable(
                 f"ModelScope cannot be reached for {name} ({type(error).__name__}). Check HTTPS_PROXY, and try again."
             ) from None
         except errors.HubError as error:

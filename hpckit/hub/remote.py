@@ -13,7 +13,7 @@ from hpckit.spec.config import Config
 from hpckit.spec.repos import MODELSCOPE, Repo
 
 
-class Unreachable(HpckitError):
+class HubUnreachable(HpckitError):
     """The hub gave no answer about the repository."""
 
 

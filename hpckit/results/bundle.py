@@ -17,7 +17,7 @@ from hpckit.runs.run import JOURNAL_NAME, LOG_NAME, TRIAL_SCRIPT_NAME, TRIALS_NA
 from hpckit.runs.trials import Trial, Trials
 from hpckit.spec.project import RECORD_NAME, TREE_NAME, is_synced
 from hpckit.spec.writing import as_typed
-from hpckit.staging.listing import NEVER
+from hpckit.staging.listing import NEVER, SLURM_LOG
 from hpckit.staging.synced import Synced
 
 MAX_FILES = 100_000
@@ -61,6 +61,7 @@ def _written_to_the_project(run: Run) -> list[Item]:
     sent, logs, found = Synced.read(project).files, set(map(str, run.logs())), []
     for item in items_under(project, [project]):
         is_new = item.path not in sent and item.source not in logs and not item.link
+        is_new = is_new and not SLURM_LOG.fullmatch(os.path.basename(item.path))  # another job's
         if is_new and run.record["created"] - 1 <= int(item.stamp.partition("-")[2]) / 1e9 <= (ended or math.inf) + 5:
             found.append(item._replace(path=f"{TREE_NAME}/{item.path}"))
     return found

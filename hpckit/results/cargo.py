@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +18,6 @@ from hpckit.spec.project import RECORD_NAME, TREE_NAME
 _IN_A_TREE = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?{TREE_NAME}/(.*)", re.DOTALL)
 _STAYS = re.compile(rf"(?:{TRIALS_NAME}/[0-9]+/)?hpckit-(copy|keys|metrics-read|cancel)|{re.escape(RECORD_NAME)}")
 _SYSTEM = re.compile(r"/|/opt|/(usr|opt/(conda|nvidia)|proc|sys|etc|lib|dev(?!/shm/))(/.*)?", re.DOTALL)
-_CACHES = ("__pycache__", ".cache", ".conda", ".hf_home", ".npm", ".nv", ".triton", ".vscode-server")
 _OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
 
 
@@ -61,17 +60,20 @@ def _without_a_venv(folder: Path, names: list[str]) -> list[str]:
     return [name for name in names if name not in _OF_A_VENV] if (folder / "pyvenv.cfg").exists() else names
 
 
-def gather(top: Path, since: float, into: Path, besides: Path | None = None) -> None:
+def gather(top: Path, since: float, into: Path, besides: Collection[Path] = ()) -> None:
     """What a job has written outside its own folder, such as into its inputs."""
+    links = []
     for parent, folders, files in os.walk(top):
         here = Path(parent)
-        folders[:] = [name for name in _without_a_venv(here, folders) if name not in _CACHES and here / name != besides]
+        folders[:] = [n for n in _without_a_venv(here, folders) if n != "__pycache__" and here / n not in besides]
         for path in (here / name for name in (*folders, *_without_a_venv(here, files))):
             with suppress(FileNotFoundError):
                 if (status := path.lstat()).st_ctime >= since and stat.S_ISREG(status.st_mode):
                     _take_file(path, into / path.relative_to(top))
                 elif status.st_ctime >= since and stat.S_ISLNK(status.st_mode):
-                    _take_link(path, top, into)
+                    links.append(path)
+    for link in links:  # last, when it is known what was taken
+        _take_link(link, top, into)
 
 
 def _take_file(file: Path, target: Path) -> None:
@@ -89,10 +91,10 @@ def _take_file(file: Path, target: Path) -> None:
 
 def _take_link(link: Path, top: Path, into: Path) -> None:
     real, target = Path(os.path.realpath(link)), into / link.relative_to(top)
-    is_beside = real.is_relative_to(top) and not real.is_relative_to(into.parent)
+    is_taken = real.is_relative_to(top) and (into / real.relative_to(top)).exists()
     if not os.path.lexists(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.symlink_to(into / real.relative_to(top) if is_beside else real)
+        target.symlink_to(into / real.relative_to(top) if is_taken else real)
 
 
 def is_all_in_the_results(run: Run) -> bool:

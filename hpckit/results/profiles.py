@@ -50,13 +50,14 @@ class Profile(NamedTuple):
     whole: float
     spots: list[Spot]  # the costliest first
     hints: list[str]
+    own_code: Sequence[Spot] = ()  # the project's functions, by their time with what they call
 
 
 def profile_files(run: Run, rank: int | None) -> tuple[str, list[Path]]:
-    if run.is_sweep:
+    if run.is_sweep and run.record.get("profiler"):
         raise InputError(f"Each trial has a profile of its own. Name one, such as {run.label}.0.")
     if not (kind := run.record.get("profiler")):
-        raise InputError(f"{run.label} was not profiled. Try: hpckit rerun {run.label} --profile")
+        raise InputError(f"{run.label} was not profiled. Try: hpckit rerun {run.label}{'.0' * run.is_sweep} --profile")
     files = sorted((run.dir / PROFILE_NAME).glob(f"*{_SUFFIXES[kind]}"), key=lambda path: (len(path.name), path.name))
     if not files:
         why = "It ran no Python, or one with -I or -E, or replaced PYTHONPATH." if run.outcome else "Try again soon."
@@ -99,7 +100,11 @@ def _of_calls(run: Run, files: list[Path]) -> Profile:
         Spot(_place(run, path, line), name, int(n), own, total) for (path, line, name), (n, own, total) in sums.items()
     ]
     whole = sum(spot.own for spot in spots)
-    return Profile("cpu", files, whole, sorted(spots, key=lambda spot: -spot.own), list(_hints(sums, whole)))
+    own_code = [
+        spot for spot, (path, _, name) in zip(spots, sums, strict=True) if _is_own(run, path) and name[0] != "<"
+    ]
+    own_code.sort(key=lambda spot: -(spot.total or 0))
+    return Profile("cpu", files, whole, sorted(spots, key=lambda spot: -spot.own), list(_hints(sums, whole)), own_code)
 
 
 def _hints(sums: dict[tuple[str, int, str], list[float]], whole: float) -> Iterator[str]:
@@ -123,6 +128,15 @@ def _at_peak(capture: Path) -> Sequence[Any]:
     return list(json.loads(done.stdout))
 
 
+def _in_project(run: Run, path: str) -> str:
+    """A rented machine had the run's folder elsewhere."""
+    return re.sub(r".*/runs/[^/]+/(trials/[0-9]+/)?work/", "", path).removeprefix(f"{run.source.project}/")
+
+
+def _is_own(run: Run, path: str) -> bool:
+    return not re.search(r"^[/<~]|-packages/", _in_project(run, path))
+
+
 def _place(run: Run, path: str, line: int) -> str:
-    short = re.sub(r".*/(site-packages|dist-packages|python3\.[0-9]+)/", "", path.removeprefix(f"{run.tree}/"))
+    short = re.sub(r".*/(site-packages|dist-packages|python3\.[0-9]+)/", "", _in_project(run, path))
     return "" if path == "~" else f"{short}:{line}"

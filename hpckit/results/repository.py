@@ -39,7 +39,7 @@ Each folder under `runs/` holds one run. To fetch it: `hpckit results pull RUN -
 """
 
 
-class Entry(NamedTuple):
+class PushedRun(NamedTuple):
     path: str
     id: str
     time: str
@@ -59,7 +59,7 @@ class Repository:
         self.name, self._remote = name, HuggingFace(Repo("dataset", name), None, token)
         self._api = self._remote.api
 
-    def url(self, entry: Entry) -> str:
+    def url(self, entry: PushedRun) -> str:
         from urllib.parse import quote
 
         return f"{self._api.endpoint}/datasets/{self.name}/tree/main/{quote(entry.path)}"
@@ -72,7 +72,7 @@ class Repository:
         with self._remote.explained():
             return bool(self._api.repo_exists(self.name, repo_type="dataset"))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PushedRun]:
         """Oldest first."""
         commit = self._remote.newest_commit()
         with self._remote.explained():
@@ -83,10 +83,10 @@ class Repository:
                 ]
             except errors.EntryNotFoundError:
                 return []
-        found = [Entry(match[0], *match.groups()) for match in map(_FOLDER.fullmatch, paths) if match]
+        found = [PushedRun(match[0], *match.groups()) for match in map(_FOLDER.fullmatch, paths) if match]
         return sorted(found, key=lambda entry: entry.time)
 
-    def complete(self, entries: Sequence[Entry]) -> set[Entry]:
+    def complete(self, entries: Sequence[PushedRun]) -> set[PushedRun]:
         by_manifest, found = {f"{entry.path}/{MANIFEST_NAME}": entry for entry in entries}, set()
         for start in range(0, len(by_manifest), 100):
             with self._remote.explained():
@@ -96,7 +96,7 @@ class Repository:
             found |= {by_manifest[item.path] for item in listed}
         return found
 
-    def manifest(self, entry: Entry) -> Manifest:
+    def manifest(self, entry: PushedRun) -> Manifest:
         try:
             stored = dict(json.loads(self._remote.read("main", f"{entry.path}/{MANIFEST_NAME}")))
             if stored["format"] > FORMAT:
@@ -106,7 +106,7 @@ class Repository:
         except (ValueError, KeyError, TypeError):
             raise HpckitError(f"The list of {entry.id}'s files on the Hub is damaged. Push it again.") from None
 
-    def download(self, entry: Entry, commit: str, items: Sequence[Item], folder: Path, progress: Progress) -> None:
+    def download(self, entry: PushedRun, commit: str, items: Sequence[Item], folder: Path, progress: Progress) -> None:
         done, total = 0, sum(item.size for item in items)
         for item in items:
             progress.status(f"fetching {describe_bytes(done)} of {describe_bytes(total)}")
@@ -137,10 +137,10 @@ class Repository:
         self._commit({"README.md": _CARD.format(repo=self.name).encode()}, "Describe the repository")
         return private
 
-    def upload(self, facts: Mapping[str, Any], items: Sequence[Item], card: str, progress: Progress) -> Entry:
+    def upload(self, facts: Mapping[str, Any], items: Sequence[Item], card: str, progress: Progress) -> PushedRun:
         """The Hub does not take a file again that it has, so an upload that broke off goes on."""
         stamp, uuid = time.strftime("%Y%m%dT%H%M%S", time.gmtime(facts["created"])), facts["uuid"][:8]
-        new = Entry(f"runs/{facts['id']}_{stamp}_{uuid}", facts["id"], stamp, uuid)
+        new = PushedRun(f"runs/{facts['id']}_{stamp}_{uuid}", facts["id"], stamp, uuid)
         entry = next((old for old in self.entries() if (old.id, old.uuid) == (new.id, new.uuid)), new)
         files, done = [item for item in items if item.link is None], 0
         total, batch, commit = sum(item.size for item in files), list[Item](), ""
@@ -161,7 +161,7 @@ class Repository:
         )
         return entry
 
-    def _add(self, entry: Entry, batch: Sequence[Item]) -> str:
+    def _add(self, entry: PushedRun, batch: Sequence[Item]) -> str:
         """What the Hub has afterwards is compared with what was screened."""
         by_path = {f"{entry.path}/{item.path}": item for item in batch}
         states = {item.source: _state(item.source) for item in batch}

@@ -3,15 +3,17 @@
 import fcntl
 import json
 import sys
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from hpckit.runs.run import JOURNAL_NAME, Run
+from hpckit.spec.sweep import Sweep
 
 _KEYS = (
-    *("trial", "round", "state", "reason", "value", "exit_code", "started", "ended", "params", "point", "rung"),
+    *("trial", "round", "state", "reason", "value", "exit_code", "started", "ended", "names", "values", "point"),
     *("stopped_at", "worker", "job", "node", "restarts", "pauses", "interruptions", "gpu", "gpu_peak", "gpu_size"),
 )
 _REPEATED = frozenset({"state", "worker", "node"})
@@ -34,18 +36,26 @@ class Entry:
     def update(self, line: Mapping[str, Any]) -> "Entry":
         for key in line.keys() & _KEYS:
             setattr(self, key, sys.intern(str(line[key])) if key in _REPEATED else line[key])
+        if "params" in line:
+            self.names, self.values = sys.intern("\0".join(line["params"])), "\0".join(line["params"].values())
         return self
+
+    @property
+    def params(self) -> dict[str, str]:
+        return dict(zip(self.names.split("\0"), self.values.split("\0"), strict=True))
 
 
 class Journal:
-    """`trials` has, by number, the latest of each key. `rungs` has ASHA's reports, in order."""
+    """`trials` has, by number, the latest of each key. `rungs` has ASHA's reports: trial, step, value, trial..."""
 
-    def __init__(self, sweep: Run) -> None:
+    def __init__(self, sweep: Run, spec: Sweep) -> None:
+        self._size, self._keeps_points = spec.size, spec.method == "tpe"
         self.file, self.round = Path(sweep.dir, JOURNAL_NAME), sweep.resumes
         layout = sweep.record["layout"]
         self._again = set(layout["again"] or ()) if layout else set()
         self.trials: dict[int, Entry] = {}
-        self.rungs: list[Entry] = []
+        self.rungs = array("d")
+        self.began: int | None = None  # when the first trial of this round started
         self.halt = False  # no more trials are to start
         self.releases = 0  # how often a trial was given back
         self.longest = 0  # seconds that a trial has taken
@@ -91,20 +101,31 @@ class Journal:
         while (block := b"".join(file.readlines(1024**2))) and (whole := block[: block.rfind(b"\n") + 1]):
             self._offset += len(whole)
             for line in _parsed(whole):
-                with suppress(KeyError, TypeError):  # a damaged one
+                with suppress(KeyError, TypeError, ValueError, AttributeError):  # a damaged one
                     self._take_line(line)
 
     def _take_line(self, line: dict[str, Any]) -> None:
-        is_current = line["round"] == self.round
+        is_current = int(line["round"]) == self.round
         if "halt" in line:
             self.halt = is_current
+        elif not self._is_sound(line):
+            return
         elif "rung" in line:
-            self.rungs.append(Entry().update(line))
+            self.rungs += array("d", (line["trial"], line["rung"], float(line["value"])))
         else:
+            if not self._keeps_points:
+                line.pop("point", None)
+            if is_current and not self.began:
+                self.began = line.get("started")
             entry = self.trials.setdefault(line["trial"], Entry()).update(line)
             self.releases += line.get("state") == "PENDING"
             if line.get("ended") and "started" in entry:
                 self.longest = max(self.longest, line["ended"] - entry["started"])
+
+    def _is_sound(self, line: dict[str, Any]) -> bool:
+        float(line.get("value") or 0)
+        numbers = (line["trial"], line.get("started") or 0, line.get("ended") or 0)
+        return all(type(number) is int for number in numbers) and 0 <= line["trial"] < self._size
 
 
 def _parsed(lines: bytes) -> list[Any]:

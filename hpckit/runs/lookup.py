@@ -28,13 +28,15 @@ def find_run(store: Store, typed: str | None) -> Run:
     else:
         matches = _open(store, typed) + _newest_named(store, typed)
     if typed.isascii() and typed.isdecimal():
-        matches += [run for run in store.each(store.ids(), _ignore) if typed in run.all_job_ids]
+        matches += [run for run in store.each(store.ids()) if typed in run.all_job_ids]
     if not matches and (trial := re.fullmatch(r"(.+)\.([0-9]{1,9})", typed)):
         matches = _trials_numbered(int(trial[2]), _open(store, trial[1]) + _newest_named(store, trial[1]))
     by_id = {run.id: run for run in matches}
     if len(by_id) > 1:
         choices = " or ".join(shlex.quote(str(run.dir) if run.id == typed else run.id) for run in by_id.values())
         raise InputError(f"{shown(typed)} could mean more than one run. Name one: {choices}")
+    if not matches and "/" in typed and Path(typed, ".hpckit/pulled.json").exists():
+        raise NoSuchRun(f"{typed} holds pulled results, as plain files. Name the run, or read its hpckit-metrics.json.")
     if not matches:
         guess = did_you_mean(typed, store.recent_ids())
         fix = f"Did you mean {shlex.quote(guess)}?" if guess else "`hpckit ps -a` lists them."
@@ -75,14 +77,10 @@ def _newest_here(store: Store) -> Run:
     )
     own = (
         run
-        for run in store.each(store.ids(), _ignore)
+        for run in store.each(store.ids())
         if (run.record["submitted_from"] == str(here) or run.record["project"] in (str(here), *around))
         and not run.is_session
     )
     if newest := max(own, key=lambda run: run.record["created"], default=None):
         return newest
     raise InputError("This project has no runs yet. Submit one, or name one from `hpckit ps -a`.")
-
-
-def _ignore(warning: str) -> None:
-    """A damaged record of some other run is for `ps` to report."""

@@ -106,5 +106,32 @@ class Record(TypedDict):
 
 
 # Spelled out, because a key that a later release adds to Record will be missing from the records of this one.
-FIRST_KEYS = {"uuid", "name", "created", "user", "host", "pid", "scheduler", "slurm_cluster", "sent_to", "job_ids"}
-FIRST_KEYS |= {"project", "folder", "file", "submitted_from", "experiment", "code", "rerun_of", "after", "outcome"}
+_FIRST_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("uuid", "name", "host", "scheduler", "project", "folder", "submitted_from"), str),
+    **dict.fromkeys(("slurm_cluster", "sent_to", "file", "rerun_of"), str | None),
+    "created": float | int,
+    "user": int,
+    "pid": int,
+    "job_ids": list,
+    "after": list,
+    "experiment": dict,
+    **dict.fromkeys(("code", "outcome"), dict | None),
+}
+# What each of its parts must have, if it is there.
+_PARTS: dict[str, dict[str, Any]] = {
+    "experiment": {"name": str, "run": str | list},
+    "outcome": {"state": str, "started": int | None, "ended": int | None},
+    "code": {"snapshot": str},
+    "earlier": {"job_ids": list, "attempts": list, "resumes": int},
+    "layout": {"job": dict},
+    "batch": {"workdir": str, "logs": list},
+    "rental": {"label": str},
+}
+
+
+def is_sound(record: dict[str, Any]) -> bool:
+    """For what any command relies on. It may raise KeyError or TypeError instead."""
+    parts = ((record[name], kinds) for name, kinds in _PARTS.items() if record.get(name) is not None)
+    return all(
+        isinstance(part[key], kind) for part, kinds in ((record, _FIRST_KEYS), *parts) for key, kind in kinds.items()
+    )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -13,9 +14,9 @@ from hpckit.files import write_atomically
 from hpckit.patterns import lazy_pattern
 from hpckit.runs.batch import Batch, find_logs
 from hpckit.runs.events import Events
-from hpckit.runs.record import FIRST_KEYS, FORMAT, Record
+from hpckit.runs.record import FORMAT, Record, is_sound
 from hpckit.runs.status import Attempt, Status
-from hpckit.spec.experiment import CLOUD, Experiment
+from hpckit.spec.experiment import CLOUD, LOCAL, Experiment
 from hpckit.spec.project import RECORD_NAME, TREE_NAME, Source
 
 # The program may write anything else into the folder, so these names are ones that it would not choose.
@@ -58,13 +59,13 @@ class Run:
             record = json.loads(file.read_bytes())
             if record["format"] > FORMAT:
                 raise HpckitError(f"{folder.name} was written by a later hpckit. Upgrade to open it.")
-            if missing := FIRST_KEYS - record.keys():
-                raise KeyError(missing)
-            run = cls(folder, record)
-            float(record["created"]), record["experiment"]["run"], run.outcome  # any command relies on these
+            if not is_sound(record):
+                raise ValueError
         except (ValueError, TypeError, KeyError):
             raise HpckitError(_damaged(folder)) from None
-        return run
+        if not record["outcome"] and record["scheduler"] not in ("slurm", LOCAL, CLOUD):
+            raise HpckitError(f"{folder.name} is on a scheduler that only a later hpckit knows. Upgrade to open it.")
+        return cls(folder, record)
 
     def reload(self) -> None:
         with suppress(OSError, HpckitError):
@@ -237,7 +238,9 @@ class Run:
 
 def _damaged(folder: Path) -> str:
     events = Events(folder / EVENTS_NAME)
-    job = f"job {start.words[0]}" if (start := events.get("start")) else "its job"
+    noted = re.search(rb'"job_ids": \[\s*"([0-9]+)"', (folder / RECORD_NAME).read_bytes())
+    job_id = start.words[0] if (start := events.get("start")) else noted and noted[1].decode()
+    job = f"job {job_id}" if job_id else "its job (`squeue --me -o '%i %Z'` shows its folder)"
     live = "" if events.has_ended else f"hpckit cannot follow or cancel {job}, which may still run. "
     return f"The record of {folder.name} is damaged. {live}Its log and outputs are in {folder}"
 

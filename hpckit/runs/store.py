@@ -61,11 +61,11 @@ class Store:
         write_atomically(self.root / "counters" / name, f"{number}\n")
         return folder
 
-    def load(self, ids: Iterable[str], warn: Warn) -> list[Run]:
+    def load(self, ids: Iterable[str], warn: Warn | None = None) -> list[Run]:
         """Those runs, oldest first."""
         return sorted(self.each(ids, warn), key=lambda run: run.record["created"])
 
-    def each(self, ids: Iterable[str], warn: Warn) -> Iterator[Run]:
+    def each(self, ids: Iterable[str], warn: Warn | None = None) -> Iterator[Run]:
         """One at a time, as thousands would fill the memory. One that is damaged must not hide the others."""
         for run_id in ids:
             try:
@@ -73,7 +73,8 @@ class Store:
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except (HpckitError, PermissionError) as error:
-                warn(str(error))
+                if warn:
+                    warn(str(error))
 
     def has_rentals(self) -> bool:
         return any(self.root.glob("cloud/open/*.json"))

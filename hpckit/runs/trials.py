@@ -1,6 +1,7 @@
 """A sweep's trials. Each is a run in a folder inside the sweep's, whose record follows from the sweep's journal."""
 
 import math
+import os
 import uuid
 from collections import Counter
 from pathlib import Path
@@ -19,8 +20,8 @@ _FEWEST_WITHOUT_A_METRIC, _FEWEST_CRASHES = 3, 8
 class Trials:
     def __init__(self, sweep: Run, status: Status | None = None) -> None:
         """`status` is the sweep's, if it is known better than from its record."""
-        self.sweep, self.journal, self.status = sweep, Journal(sweep), status or sweep.outcome
         self.spec, self.metric = Sweep.from_json(sweep.record["experiment"]["sweep"]), sweep.experiment.metric
+        self.sweep, self.journal, self.status = sweep, Journal(sweep, self.spec), status or sweep.outcome
 
     def folder(self, number: int) -> Path:
         return self.sweep.dir / TRIALS_NAME / str(number)
@@ -66,6 +67,14 @@ class Trials:
                 return number
         return None
 
+    def damage(self) -> str | None:
+        """For an ended sweep: whether the journal has lost trials that were seen to end, or that have a folder."""
+        then, now = (self.status and self.status.trials) or {}, self.counts()
+        unknown = (name for name in _names_in(self.sweep.dir / TRIALS_NAME) if int(name) not in self.journal.trials)
+        if any(now.get(state, 0) < then.get(state, 0) for state in ("COMPLETED", "PRUNED")) or any(unknown):
+            return f"{self.journal.file} is damaged, and has lost how some trials ended. Their folders are untouched."
+        return None
+
     def failures(self) -> list[int]:
         return [
             n for n in sorted(self.journal.trials) if self.state(n) in FINISHED_STATES and self.state(n) not in FINE
@@ -88,10 +97,7 @@ class Trials:
         states = Counter(map(self.journal.state, self.journal.trials))
         is_done = sum(count for state, count in states.items() if state in FINISHED_STATES) == self.spec.size
         status = jobs._replace(exit_code=None)
-        times = [
-            e["started"] for e in self.journal.trials.values() if "started" in e and e["round"] == self.journal.round
-        ]
-        status = status._replace(started=min(times, default=jobs.started))
+        status = status._replace(started=self.journal.began or jobs.started)
         if not jobs.finished:
             status = status._replace(state="RUNNING" if jobs.state == "COMPLETING" and not is_done else jobs.state)
         elif self.journal.halt:
@@ -99,7 +105,7 @@ class Trials:
         elif self.sweep.events().get("cancel") or (jobs.state == "CANCELLED" and not is_done):
             status = status._replace(state="CANCELLED")
         elif not is_done:
-            status = status._replace(state="FAILED", reason="TrialsLeft" if times else jobs.reason)
+            status = status._replace(state="FAILED", reason="TrialsLeft" if self.journal.began else jobs.reason)
         else:
             has_failures = bool(states.keys() - set(FINE))
             status = status._replace(
@@ -112,6 +118,10 @@ class Trials:
             status = status._replace(reason="MetricMissing")
         self.status, best = status, self.best()
         return status._replace(trials=self.counts(), metric=None if best is None else repr(self.value(best)))
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if name.isdecimal()] if folder.is_dir() else []
 
 
 class Trial(Run):

@@ -20,6 +20,9 @@ from hpckit.spec.project import Source
 from hpckit.spec.site import Site
 from hpckit.spec.sweep import Param
 
+# What shows that a script was rendered, and that it stops in a clone that is not prepared.
+RENDERED, UNPREPARED = "# Made by `hpckit render` from ", "; else hpckit_unprepared; fi"
+
 
 class RunPaths(NamedTuple):
     """Where a submitted run keeps its files."""

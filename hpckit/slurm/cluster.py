@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from hpckit.files import cache_folder, short_hash, write_atomically
 from hpckit.slurm import limits
-from hpckit.slurm.commands import SlurmError, Unreachable, call
+from hpckit.slurm.commands import SlurmDown, SlurmError, call
 from hpckit.slurm.gres import Gpus
 from hpckit.slurm.limits import Limit
 from hpckit.slurm.nodes import Node, list_nodes
@@ -113,7 +113,7 @@ class Cluster:
 
 
 def load_cluster(fresh: bool = False, nodes: Sequence[Node] | None = None) -> Cluster:
-    """From the cache, unless that is old or `fresh` is set. Raises Unreachable if the controller does not answer."""
+    """From the cache, unless that is old or `fresh` is set. Raises SlurmDown if the controller does not answer."""
     key = short_hash(f"{os.environ.get('SLURM_CONF')} {os.environ.get('SLURM_CONF_SERVER')} {cluster_name()}")
     file = cache_folder() / f"cluster-1-{key}.json"
     if not fresh and (cluster := _read_cache(file)):
@@ -176,7 +176,7 @@ def _fetch(nodes: Sequence[Node] | None) -> dict[str, Any]:
 def _unless_hidden(fetch: Callable[[], Any]) -> Any:
     try:
         return fetch()
-    except Unreachable:
+    except SlurmDown:
         raise
     except SlurmError:
         return None

@@ -17,7 +17,7 @@ class SlurmError(HpckitError):
     """A command failed. The message holds Slurm's own words."""
 
 
-class Unreachable(SlurmError):
+class SlurmDown(SlurmError):
     """The controller does not answer."""
 
 
@@ -36,11 +36,11 @@ def call(*argv: str, cluster: str | None = None) -> str:
     try:
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT)
     except subprocess.TimeoutExpired:
-        raise Unreachable(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
+        raise SlurmDown(f"{argv[0]} gave no answer in {TIMEOUT} seconds") from None
     except OSError as error:
         raise SlurmError(f"{argv[0]} cannot be run: {error.strerror}") from None
     if done.returncode:
         said = (done.stderr or done.stdout).decode(errors="replace").strip()
-        kind = Unreachable if re.search("Unable to contact|timed out|Zero Bytes", said) else SlurmError
+        kind = SlurmDown if re.search("Unable to contact|timed out|Zero Bytes", said) else SlurmError
         raise kind(said or f"{argv[0]} exited with {done.returncode}")
     return os.fsdecode(done.stdout)

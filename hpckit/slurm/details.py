@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from hpckit.slurm.commands import SlurmError, Unreachable, call
+from hpckit.slurm.commands import SlurmDown, SlurmError, call
 from hpckit.slurm.jobs import SEPARATOR, is_accounting_off
 from hpckit.slurm.records import Record, megabytes, names, number, read_records, read_tres, seconds
 
@@ -48,7 +48,7 @@ class Details(NamedTuple):
 def from_controller(job_id: str, cluster: str | None = None) -> Details | None:
     try:
         output = call("scontrol", "show", "job", job_id, cluster=cluster)
-    except Unreachable:
+    except SlurmDown:
         raise
     except SlurmError:  # it has forgotten the job, or hides it
         return None

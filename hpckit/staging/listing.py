@@ -28,6 +28,7 @@ NEVER = lazy_pattern(
     r"\.(git|hg|svn|hpckit(-partial)?|ipynb_checkpoints|tox|DS_Store)|__pycache__|\.(mypy|ruff|pytest)_cache"
     r"|\.env(rc)?|\.env\.(?!example|sample|template).*"
 )
+SLURM_LOG = lazy_pattern(r"slurm-[0-9]+(_[0-9]+)?\.out")
 # Built into a package and ignored by git, yet the package cannot be imported without them.
 _BUILT_IN_PLACE = lazy_pattern(r".*\.(so|dylib)|_{0,2}version_{0,2}\.py|.*_pb2(_grpc)?\.py")
 # An empty copy of these would mislead the tools that look for them.
@@ -53,7 +54,7 @@ class Listing:
         self.live_code: list[str] = []  # scripts and configs that are under an input
         self.checkout: Checkout | None = None
         self.inputs, self._start, self._storage = set(inputs), source.subfolder, os.path.realpath(storage)
-        self._bytes = 0
+        self._bytes, self._sent = 0, set[str]()
         self._inner_links: dict[str, str] = {}
         try:
             self._walk("", _entries(self.root), self._first_rules())
@@ -88,11 +89,16 @@ class Listing:
         synced = Synced.read(self.root)
         if synced.checkout:
             self.checkout = Checkout(set(), synced.checkout[0], set(synced.checkout[1]))
+        self._sent = set(synced.files)
         code = [path for path, sent in synced.files.items() if not sent.is_data]
         return SyncedRules(GitRules("", [*code, *synced.links]), synced.files.keys() - code, PatternRules())
 
     def _walk(self, prefix: str, entries: list[Entry], rules: Rules) -> None:
         folder, names = self.root / prefix, {entry.name for entry in entries}
+        if prefix and ".hpckit" in names and os.path.exists(folder / ".hpckit/pulled.json"):  # another run's results
+            self.ignored.append(prefix[:-1])
+            self.emptied.add(prefix[:-1])
+            return
         if ".git" in names:
             inputs = [
                 p.removeprefix(prefix) for p in self.inputs if p.startswith(prefix) and os.path.isdir(self.root / p)
@@ -111,12 +117,18 @@ class Listing:
                 self._add_folder(path, entry, rules)
             elif NEVER.fullmatch(entry.name):
                 continue
+            elif SLURM_LOG.fullmatch(entry.name) and not self._is_wanted(path):
+                self.ignored.append(path)
             elif rules.includes(path, False) or ("__init__.py" in names and _BUILT_IN_PLACE.fullmatch(entry.name)):
                 self._add_file(path, entry)
             else:
                 self.ignored.append(path)
         if len(self.files) + len(self.links) + len(self.folders) > MAX_ENTRIES:
             raise TooManyFiles
+
+    def _is_wanted(self, path: str) -> bool:
+        """Whether it was committed, or sent here by a machine that has judged that."""
+        return path in self._sent or bool(not self._sent and self.checkout and path not in self.checkout.uncommitted)
 
     def _add_folder(self, path: str, entry: Entry, rules: Rules) -> None:
         included = rules.includes(path, not entry.is_symlink())

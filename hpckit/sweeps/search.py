@@ -63,13 +63,12 @@ class Search:
         return self._verdicts[number, rung]
 
     def _replay(self) -> None:
-        for entry in self.trials.journal.rungs[self._replayed :]:
-            climber = self._climbers.get(entry["trial"]) or self._climbers.setdefault(
-                entry["trial"], self._ladder.ask()
-            )
-            climber.report(float(entry["value"]), entry["rung"])
-            self._verdicts.setdefault((entry["trial"], entry["rung"]), climber.should_prune())
-            self._replayed += 1
+        while report := self.trials.journal.rungs[self._replayed : self._replayed + 3]:
+            number, rung, value = int(report[0]), int(report[1]), report[2]
+            climber = self._climbers.get(number) or self._climbers.setdefault(number, self._ladder.ask())
+            climber.report(value, rung)
+            self._verdicts.setdefault((number, rung), climber.should_prune())
+            self._replayed += 3
 
 
 def _distribution(param: Param) -> BaseDistribution:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import submit
@@ -12,7 +13,19 @@ from timing import HPCKIT, ROUNDS, measured, ratio, take_turns
 
 FILES, RUNS, TRIALS = 5000, 10_000, 100_000
 ON_HISTORY = ["ps", "ps -a", "ps -a --json", "results list", "gc", "show old", "submit --hold", "avail", "check"]
-ON_SWEEP = ["ps", "show", "show --json", "why", "metrics", "metrics --json", "logs", "rerun --failed --hold"]
+ON_HISTORY += ["wait old", "results pull old"]
+ON_SWEEP = ["ps", "show", "show --json", "why", "metrics", "metrics --json", "logs", "cancel search"]
+ON_SWEEP += ["rerun --failed --hold"]
+SEARCH = f"""
+name: search
+run: echo $lr $decay $dropout
+metric: {{name: loss, goal: min}}
+sweep:
+  params: {{lr: {{uniform: [0, 1]}}, decay: {{uniform: [0, 1]}}, dropout: {{uniform: [0, 1]}}}}
+  method: random
+  trials: {TRIALS}
+  asha: {{min_step: 1}}
+"""
 misses = []
 
 
@@ -30,9 +43,9 @@ class Place:
     def __init__(self, root, name, files=0):
         self.project, self.storage = root / name, root / f"{name}-storage"
         self.env = os.environ | {"HPCKIT_STORAGE": str(self.storage)}
-        texts = {f"src/p{n // 50}/m{n}.py": f"# {n}\n" + "x = 1\n" * 600 for n in range(files)}
-        texts |= {"train.py": "pass", "exp.yaml": f"name: {submit.JOB_NAME}\nrun: echo $n\nvars: {{n: 0}}\n"}
-        for path, text in texts.items():
+        texts = {"train.py": "pass", "exp.yaml": f"name: {submit.JOB_NAME}\nrun: echo $n\nvars: {{n: 0}}\n"}
+        modules = ((f"src/p{n // 50}/m{n}.py", f"# {n}\n" + "x = 1\n" * 600) for n in range(files))
+        for path, text in chain(texts.items(), modules):  # not held, as a child's peak of memory counts this process's
             (self.project / path).parent.mkdir(parents=True, exist_ok=True)
             (self.project / path).write_text(text)
         subprocess.run(["sh", "-c", submit.COMMIT], cwd=self.project, check=True)
@@ -49,6 +62,9 @@ class Place:
 
 def resubmitting(root):
     places = {"large": Place(root, "large", FILES), "tiny": Place(root, "tiny")}
+
+    peak = places["large"].memory("submit --hold")
+    row(f"Megabytes of memory to submit {FILES:,} files", peak, 100, f"{peak:.0f}")
 
     def edit(number):
         for place in places.values():
@@ -85,16 +101,19 @@ def with_history(root, count):
 
 
 def with_trials(root):
-    """A journal as a worker writes it, with every tenth trial failed."""
+    """A held search, with a journal as workers write it: three params, ASHA's reports, and a tenth failed."""
     place = Place(root, "sweep")
-    (run,) = json.loads(place.hpckit("submit", "--json", "--hold", "-p", "local", f"--sweep=n=1..{TRIALS}"))
-    place.hpckit("cancel", run["id"])
+    (place.project / "exp.yaml").write_text(SEARCH)
+    (run,) = json.loads(place.hpckit("submit", "--json", "--hold", "-p", "local"))
     with open(Path(run["dir"], "hpckit-trials"), "w") as journal:
         for number in range(TRIALS):
             start = {"state": "RUNNING", "started": 10**9 + number, "worker": "1", "job": "1", "node": "n"}
             end = {"state": "COMPLETED" if number % 10 else "FAILED", "ended": 10**9 + number, "value": f"{number}.5"}
             start |= {"restarts": 0, "pauses": 0, "interruptions": 0}
-            journal.writelines(json.dumps({"trial": number, "round": 0, **line}) + "\n" for line in (start, end))
+            point = {name: number / size for name, size in (("lr", 7e8), ("decay", 3e6), ("dropout", 9e5))}
+            chosen = {"params": {name: f"{value:.6g}" for name, value in point.items()}, "point": point}
+            lines = (start, chosen, {"rung": 1, "value": "0.5"}, end | {"exit_code": 0, "stopped_at": None})
+            journal.writelines(json.dumps({"trial": number, "round": 0, **line}) + "\n" for line in lines)
     return place
 
 
@@ -113,7 +132,7 @@ def measure(root):
     ):
         peak, line = max((place.memory(line), line) for line in lines)
         row(f"Megabytes of memory with {what}, the most of {len(lines)} commands", peak, 100, f"{peak:.0f} (`{line}`)")
-    resubmitting(root)  # last, as a child's peak of memory counts this process's
+    resubmitting(root)
 
 
 def main():

@@ -173,6 +173,8 @@ def test_torchrun_and_a_sweep_use_all_gpus(user, vast):
     text = f"name: s\ngpus: 0.5\nmetric: {{name: score, goal: max}}\nrun: {command}\n"
     sweep = submit(user, vast, text, "--sweep", "x=1..5", "--parallel", "4")
     until(lambda: user.show(sweep)["trial_states"] == {"RUNNING": 4, "PENDING": 1})
+    seen = [user.hpckit("attach", f"s-1.{n}", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout for n in range(4)]
+    assert sorted(seen) == ["0\n"] * 2 + ["1\n"] * 2
     assert user.json("cancel", "s-1.4")[0]["state"] == "CANCELLED"
     let_it_end(vast.only)
     user.completed(sweep)

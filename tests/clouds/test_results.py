@@ -77,9 +77,11 @@ def test_a_network_volume_keeps_no_secret_and_nothing_that_was_fetched(user, run
 
 def test_files_in_odd_places_come_home(user, vast):
     files = "/workspace/.hidden/a /workspace/same $HPCKIT_RUN_DIR/workspace/same ../../above /workspace/.cache/big"
+    files += " /workspace/.hidden/.cache/ckpt"
     command = f"for f in {files}; do mkdir -p ${{f%/*}}; echo ${{f:0:12}} >$f; done; ln -s same /workspace/last"
     run = user.completed(submit(user, vast, QUICK.replace("run: ", f"run: {command}; ")))
     home = Path(run["dir"], "workspace")
     assert sorted(path.name for path in home.iterdir()) == [".hidden", "above", "last", "same", "same.outside"]
+    assert (home / ".hidden/.cache/ckpt").is_file()
     assert (home / "last").readlink() == Path("same")
     assert (home / "same.outside").read_text() == "/workspace/s\n"

@@ -55,3 +55,25 @@ def test_storage_that_cannot_be_written_stops_the_bill_and_keeps_the_results(use
         run = user.ended(run)
         assert run["state"] == "CANCELLED"
         assert_all_is_well(user, vast, run)
+
+
+@pytest.mark.parametrize("damage", ["truncate -s 0", """sed -i 's/"format": 1/"format": 2/'"""])
+def test_reap_spares_a_machine_that_it_cannot_judge(user, vast, damage):
+    submit(user, vast, WAITS)
+    user.sh(f"{damage} cloud/open/*.json runs/*/hpckit-run.json", cwd=user.storage)
+    user.hpckit("ps")
+    assert "may hold results" in user.hpckit("cloud", "reap", "-y").stderr
+    user.hpckit("cloud", "reap", "-y", f"vast-{vast.only.id}")
+    assert not vast.rented
+
+
+def test_a_lease_that_could_not_be_closed_is_not_billed_for_ever(user, vast):
+    submit(user, vast, WAITS)
+    (user.storage / "cloud/closed").touch()
+    kept = next(user.storage.glob("cloud/open/*.json"))
+    text = kept.read_text()
+    vast.destroy(vast.only)
+    user.hpckit("wait", code=1)
+    (user.storage / "cloud/closed").unlink()
+    kept.write_text(text)
+    assert "Nothing is being billed" in user.hpckit("cloud", "cost").stdout

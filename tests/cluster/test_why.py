@@ -194,3 +194,14 @@ def test_avail_with_no_slurm(local):
     assert (row["partition"], row["gpus_total"], row["gpus_free"]) == ("local", 2, 1)
     assert local.json("avail", "--gpu", "1")[0]["wait_seconds"] == 0
     why(local, local.submit("--gpu", "2", "--", "true")["id"], "resources")
+
+
+def test_advice_names_the_run_that_is_awaited_and_the_file_that_lacks_a_package(slurm):
+    slurm.write({"exp.yaml": "run: python -c 'import timm'\nvenv: requirements.txt", "requirements.txt": ""})
+    first = slurm.submit("--hold")
+    second = slurm.submit("--after", first["id"])
+    until(lambda: slurm.show(second)["reason"] == "Dependency")
+    assert slurm.json("why")["advice"] == "hpckit why project-1"
+    slurm.hpckit("release", first["id"])
+    slurm.ended(first)
+    assert slurm.json("why", first["id"])["advice"].startswith("add its package to requirements.txt")

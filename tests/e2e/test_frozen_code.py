@@ -268,3 +268,12 @@ def test_an_input_inside_an_ignored_folder(local):
     local.write({"exp.yaml": "run: find -L models data -type f | sort\ninputs: [models/tok, 'data/*/*.csv']"})
     assert "note" not in local.hpckit("submit", "--dry-run").stderr
     assert local.finish()["text"].split() == ["data/x/c.csv", "models/tok/deep/a"]
+
+
+def test_other_runs_logs_and_results_are_not_frozen(local):
+    local.write({"slurm-1.out": "a test's own input"})
+    local.commit()
+    local.finish("--", "touch", "made")
+    local.hpckit("results", "pull")
+    local.write({"slurm-2.out": "", "slurm-3_4.out": ""})
+    assert local.finish("--", "find . -type f")["text"] == "./slurm-1.out\n"

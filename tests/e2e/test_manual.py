@@ -18,7 +18,7 @@ def blocks(page, language):
 
 
 def test_the_quick_start(slurm):
-    said = slurm.sh("".join(blocks("docs/quick-start.md", "sh")))
+    said = slurm.call("bash", "-c", "exec 2>&1\n" + "".join(blocks("docs/quick-start.md", "sh"))).stdout
     assert "invalid float value: 'fast'" in said
     states = [run["state"] for run in slurm.json("ps")]
     assert states == ["COMPLETED", "COMPLETED", "FAILED", "COMPLETED"]
@@ -31,7 +31,7 @@ def test_the_readmes_session_prints_what_it_shows(slurm):
     slurm.commit()
 
     def in_general(text):
-        return re.sub(r"job \d+|\b[0-9a-f]{7}\b|/\S+(?=/runs/)|\d+ seconds?", "*", text).strip()
+        return re.sub(r"job \d+|\b[0-9a-f]{7}\b|/\S+(?=/runs/)", "*", re.sub(r" after \d+ seconds?", "", text)).strip()
 
     for command, shown in (part.split("\n", 1) for part in re.split(r"(?m)^\$ ", session)[1:]):
         assert in_general(slurm.sh(f"{command} 2>&1 || true")) == in_general(shown)

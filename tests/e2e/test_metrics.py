@@ -147,3 +147,8 @@ def test_the_stored_experiment_can_be_submitted_again(local):
     local.write({"exp.yaml": Path(local.json("results", "pull")["folder"], "hpckit-experiment.yaml").read_text()})
     records = [json.loads(Path(run["dir"], "hpckit-run.json").read_text()) for run in (first, local.finish())]
     assert records[0]["experiment"] == records[1]["experiment"]
+
+
+def test_every_node_is_sampled_with_the_sites_default_memory(slurm):
+    run = slurm.submit("-p", "a800", "--nodes", "2", "--", "sleep", "999")
+    until(lambda: {"memory_mb/gpu-001", "memory_mb/gpu-002"} <= usage_of(slurm, run).keys())

@@ -47,6 +47,21 @@ def test_the_wheel_holds_every_file_and_runs(local, source):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     install_and_run_hello(local, wheel)
 
+    local.write({"environment.yml": "dependencies: [python]", "exp.yaml": "run: x\nconda: environment.yml"})
+    local.write({"search.yaml": "run: x\nsweep: {params: {a: [1, 2]}, method: random, trials: 2}"})
+    local.write({"scope.yaml": "run: x\nmodels: [{repo: a/b, source: modelscope}]"})
+    needing = [
+        "submit",
+        "env lock",
+        "submit search.yaml",
+        "submit scope.yaml",
+        "board hello",
+        "metrics hello --plot a.png",
+    ]
+    for line in needing:
+        said = local.call(local.root / "venv/bin/hpckit", *line.split(), code=2).stderr
+        assert "needs more packages" in said, line
+
 
 def test_an_install_from_git_runs(local, source):
     install_and_run_hello(local, f"git+{source.as_uri()}")

@@ -99,3 +99,9 @@ def test_programs_side_by_side_keep_their_profiles(local):
     local.write({"train.py": PROGRAM})
     run = local.finish("--profile", "--", "python train.py pass | python -c 'input()'; python train.py pass")
     assert sum(calls_of_hot(run).values()) == 2
+
+
+def test_time_in_a_library_is_traced_to_the_projects_function(local):
+    local.write({"dqn.py": "import time\ndef act():\n    time.sleep(0.5)\nact()"})
+    local.finish("--profile", "--", "python3", "dqn.py")
+    assert "dqn.py:2  act" in local.hpckit("profile").stdout.partition("Your own functions")[2]

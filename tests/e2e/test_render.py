@@ -143,3 +143,13 @@ def test_a_script_without_the_stop_file_is_stale_only_if_it_is_warned(local):
         local.write({"exp.yaml": f"run: python train.py\n{settings}"})
         local.sh("hpckit render | grep -v '^export HPCKIT_STOP_FILE' >job.sbatch")
         local.hpckit("render", "-o", "job.sbatch", "--check", code=code)
+
+
+def test_a_script_of_the_users_own_is_not_lost(local):
+    local.write({"exp.yaml": "run: x\nprepare: y", "job.sbatch": "#!/bin/bash\nmine"})
+    said = local.hpckit("render", "-o", "job.sbatch").stderr
+    assert "now in job.sbatch.orig" in said
+    assert "needs `hpckit prepare exp.yaml` once" in said
+    local.hpckit("render", "-o", "job.sbatch")
+    assert [file.read_text() for file in local.project.glob("*.orig*")] == ["#!/bin/bash\nmine"]
+    assert "Submitting exp.yaml sees to them" in local.hpckit("submit", "--dry-run", "job.sbatch").stderr

@@ -146,3 +146,10 @@ def test_one_without_is_pushed_from_the_login_node(slurm, server, command):
     assert "is at http" in slurm.hpckit(*command).stderr
     assert "work/model.pt" in on_the_hub(server)
     assert [(row["state"], row["push"]) for row in slurm.json("ps")] == [("COMPLETED", "pushed")]
+
+
+def test_a_trial_that_is_rerun_pushes_like_its_sweep(local, server):
+    local.env |= {"HF_ENDPOINT": server.url, "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
+    local.write({"exp.yaml": "run: echo $x\nresults: {push: ada/r}\nsweep: {params: {x: [1]}}"})
+    local.finish()
+    assert local.json("rerun", "project-1.0", "--wait")[0]["push"] == "pushed"

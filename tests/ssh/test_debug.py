@@ -57,6 +57,7 @@ def test_a_session_survives_a_dropped_connection(lab):
     until(lambda: "1:" not in console.screen().splitlines()[-1])
     console.type("exit")
     console.sees("its allocation is released")
+    assert "srun: error" not in console.screen()
     until(lambda: is_released(far, session))
     assert lab.show(session)["state"] == "COMPLETED"
     assert far.call("grep", "-r", "from-the-laptop", far.storage, code=1)

@@ -86,7 +86,8 @@ def test_links_lead_somewhere(page):
 
 def test_every_cause_is_listed():
     source = "".join(
-        (REPO / "hpckit" / name).read_text() for name in ("advice/ended.py", "advice/sweeps.py", "api/explaining.py")
+        (REPO / "hpckit" / name).read_text()
+        for name in ("advice/ended.py", "advice/remedies.py", "advice/sweeps.py", "api/explaining.py")
     )
     causes = {cause for _, cause, _ in reasons._FAMILIES} | {cause for cause, _ in failure._SIGNATURES}
     causes |= set(re.findall(r'(?:Explanation\(\s*|return )"(\w+)",', source)) | {"waiting", "nccl_timeout"}

@@ -39,11 +39,11 @@ def job_processes(uuid: str) -> list[psutil.Process]:
     return [process for pid, process in found.items() if pid != os.getpid()]
 
 
-def variables_of_job(uuid: str) -> dict[str, str]:
-    """Those that the scheduler gave it."""
+def variables_of_job(uuid: str, trial_folder: str | None) -> dict[str, str]:
+    """Those that the scheduler gave it, or that one of its trials got."""
     for process in job_processes(uuid):
         with suppress(psutil.Error):
-            if "SLURM_JOB_ID" in (given := process.environ()):
+            if "SLURM_JOB_ID" in (given := process.environ()) and trial_folder in (None, given.get("HPCKIT_RUN_DIR")):
                 return {name: value for name, value in given.items() if name.startswith(("SLURM", "CUDA_", MARK))}
     return {}
 

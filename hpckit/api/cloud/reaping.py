@@ -1,21 +1,19 @@
-"""What was rented and what it has cost, and ending the machines that nothing will end."""
+"""Ending the machines that nothing else will end."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hpckit.api import tracking
-from hpckit.api.describing import timestamp
+from hpckit.api.cloud.spending import catch_up, open_leases
 from hpckit.clouds import machines
 from hpckit.clouds.base import Provider
 from hpckit.clouds.choose import open_provider, usable_clouds
 from hpckit.clouds.ledger import LABEL_START, Damaged, Lease, Ledger
-from hpckit.clouds.tracker import CloudTracker
 from hpckit.errors import HpckitError, InputError
 from hpckit.progress import Progress
-from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.spec.config import valid_config
@@ -30,59 +28,12 @@ class Stray(NamedTuple):
     lease: Lease | None
 
 
-def spending(store: Store, seconds: int | None, progress: Progress) -> list[dict[str, Any]]:
-    """A row for each machine that is still rented, or was in the last so many seconds."""
-    ledger = Ledger(store.root)
-    _catch_up(store, progress)
-    closed = ledger.leases(progress.warn, closed=True)
-    recent = [lease for lease in closed if not seconds or time.time() - (lease.ended or 0) < seconds]
-    return [_row(lease) for lease in sorted([*recent, *ledger.leases(progress.warn)], key=lambda lease: lease.ordered)]
-
-
-def _catch_up(store: Store, progress: Progress) -> None:
-    tracking.statuses(store, _rented_runs(store, progress), progress)
-    CloudTracker(store, progress).end_leftovers()
-
-
-def _rented_runs(store: Store, progress: Progress) -> list[Run]:
-    """The unfinished ones."""
-    ids = {*store.recent_ids(), *(lease.run for lease in Ledger(store.root).leases(lambda damage: None))}
-    return [run for run in store.load(ids, progress.warn) if run.is_rented and not run.outcome]
-
-
-def _leases(store: Store, progress: Progress) -> list[Lease]:
-    """The open ones, and those whose file is lost."""
-    ledger = Ledger(store.root)
-    found = [*map(ledger.of_run, _rented_runs(store, progress)), *ledger.leases(progress.warn)]
-    return list({lease.label: lease for lease in found if lease and not lease.ended}.values())
-
-
-def _row(lease: Lease) -> dict[str, Any]:
-    state = "destroyed" if lease.ended else "stopped" if lease.stopped else "running" if lease.id else "unconfirmed"
-    return {
-        "run": lease.run,
-        "partition": lease.cloud.name,
-        "provider": lease.cloud.provider,
-        "machine": lease.id,
-        "label": lease.label,
-        "gpu": lease.offer.gpu,
-        "gpus": lease.offer.gpus,
-        "state": state,
-        "rented": timestamp(lease.ordered),
-        "seconds": round(lease.seconds),
-        "price_per_hour": round(lease.offer.price, 4),
-        "disk_price_per_day": round(lease.offer.disk_price, 4),
-        "cost": round(lease.cost, 4),
-        "cost_is_at_most": lease.is_guessed,
-    }
-
-
 def find_strays(store: Store, is_dry: bool, progress: Progress) -> tuple[list[Stray], bool]:
     """Those that carry this storage's label and serve no run, and whether every provider has answered."""
     source, is_whole = locate(Path.cwd()), True
     if not is_dry:
-        _catch_up(store, progress)
-    places = [(lease.cloud, lease.source) for lease in _leases(store, progress)]
+        catch_up(store, progress)
+    places = [(lease.cloud, lease.source) for lease in open_leases(store, progress)]
     places += [(cloud, source) for cloud in usable_clouds(valid_config(), source)]
     if not places:
         raise InputError("There is no key for any cloud, so nothing can be looked for. See: hpckit cloud --help")
@@ -102,13 +53,15 @@ def find_strays(store: Store, is_dry: bool, progress: Progress) -> tuple[list[St
 def _strays_of(provider: Provider, kind: str, store: Store, progress: Progress) -> Iterator[Stray]:
     ledger = Ledger(store.root)
     listed = provider.machines()  # first, so that a machine that is ordered meanwhile has its lease
-    leases = {lease.label: lease for lease in _leases(store, progress)}
+    leases = {lease.label: lease for lease in open_leases(store, progress)}
     for machine in listed:
         name = f"{kind}-{machine.id}"
         if not machine.label.startswith(ledger.label()):
             if machine.label.startswith(LABEL_START):
                 progress.warn(f"{name} is left alone: an hpckit with other storage has rented it.")
                 progress.warn("If that storage is lost, name the machine: hpckit cloud reap MACHINE")
+        elif machine.label not in leases and ledger.is_open(machine.label):
+            progress.warn(f"{name} is left alone, as it may hold results. To give those up: hpckit cloud reap {name}")
         elif not (lease := leases.get(machine.label)) or lease.id not in (None, machine.id):
             yield Stray(name, "no run has it", provider, machine.id, None)
         else:
@@ -122,7 +75,7 @@ def _strays_of(provider: Provider, kind: str, store: Store, progress: Progress) 
 
 def to_give_up(store: Store, typed: Sequence[str], progress: Progress) -> list[Stray]:
     """These machines, or those of these runs, with whatever is on them. A run whose folder is gone goes by its id."""
-    leases, strays = _leases(store, progress), []
+    leases, strays = open_leases(store, progress), []
     for word in typed:
         if not (own := [lease for lease in leases if word in (lease.run, lease.name)]):
             if not (store.runs / word).exists() and (unknown := _rented_elsewhere(word)):

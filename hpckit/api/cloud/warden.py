@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hpckit import locks
-from hpckit.api import aboard, pushing, submitting, tracking
+from hpckit.api import pushing, submitting, tracking
+from hpckit.api.cloud import aboard
 from hpckit.api.plans import Options
 from hpckit.api.repeating import plan_rerun
 from hpckit.clouds.quote import LONGEST_PUSH
@@ -26,6 +27,7 @@ from hpckit.spec.load import Overrides
 
 _RESTARTS_OF_A_SWEEP = 10
 _PUSH_PAUSES = (2, 10, 0)  # seconds after each try
+_OF_TOOLS = ".cache .conda .config .hf_home .local .npm .nv .ssh .triton .vscode-server"  # in /workspace
 _BALLAST = 1024**2  # bytes that are freed at the end, in case the job has filled the disk
 
 
@@ -110,13 +112,13 @@ class Warden:
         ended.rename(self.root / "done")
 
     def _gather(self) -> bool:
-        run, since = self.run, self.job["launched"]
+        run, since, tools = self.run, self.job["launched"], [self.root.parent / name for name in _OF_TOOLS.split()]
         for spare in ("cache", "hub", "envs", None):  # what may go to make room, now that the job is over
             try:
                 cargo.gather(run.source.project, since, run.dir / "project")
-                cargo.gather(self.store.runs, since, run.dir / "workspace", besides=run.dir)
+                cargo.gather(self.store.runs, since, run.dir / "workspace", besides=[run.dir])
                 if not self.job["shares_workspace"]:
-                    cargo.gather(self.root.parent, since, run.dir / "workspace", besides=self.root)
+                    cargo.gather(self.root.parent, since, run.dir / "workspace", besides=[self.root, *tools])
                 return True
             except OSError as error:
                 if spare:

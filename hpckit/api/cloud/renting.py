@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit import interrupts
-from hpckit.api.cloud_planning import Renting
+from hpckit.api.cloud.planning import Renting
 from hpckit.api.plans import Plan
 from hpckit.api.submitting import new_run
 from hpckit.clouds import machines, tasks
@@ -82,7 +82,7 @@ def _over_ssh(plan: Plan, renting: Renting, renter: Renter) -> None:
 
     errand.listeners["ready"] = let_it_start
     try:
-        errand.run("hpckit.api.aboard.launch", job=_job(plan, renting, run, lease))
+        errand.run("hpckit.api.cloud.aboard.launch", job=_job(plan, renting, run, lease))
     except Unreachable:
         if lease.phase == "launched":
             raise Unconfirmed(f"The connection was lost as {run.label} was starting. `hpckit ps` finds out.") from None

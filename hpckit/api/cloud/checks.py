@@ -36,7 +36,7 @@ def refuse_what_cannot_run(experiment: Experiment, cloud: Cloud, problems: Probl
     key = "conda" if experiment.conda else "venv"
     if (named := experiment.conda or experiment.venv) and not _has_env_file(experiment):
         if not (experiment.pip or experiment.image or cloud.image or cloud.template):
-            fix = "Name an env file, or list what the image's Python lacks under `pip`."
+            fix = "Name an env file, or list what the image's Python lacks under `pip`, or name an `image`."
             refuse(key, f"the env {named} exists only here, and a rented machine cannot build it. {fix}")
     elif named and is_rooted(named):
         refuse(key, f"{named} is not sent to a rented machine. Move it into the project.")

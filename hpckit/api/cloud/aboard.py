@@ -1,6 +1,6 @@
 """What runs on a rented machine when hpckit at home calls: inspect it, launch its one job, and report on that.
 
-Two programs stay there between calls: the warden (`api.warden`) sees the job through, and the guard (`clouds.guard`)
+Two programs stay there between calls: the `warden` sees the job through, and the guard (`clouds.guard`)
 ends the bill.
 """
 
@@ -147,7 +147,7 @@ def start_job(job: Mapping[str, Any], folder: Path, progress: Progress) -> Run:
 
 def summon_warden(root: Path) -> None:
     """Nothing happens if there is one. The machine's start runs the same file."""
-    warden = shlex.join([sys.executable, "-I", "-X", "utf8", "-m", "hpckit.api.warden"])
+    warden = shlex.join([sys.executable, "-I", "-X", "utf8", "-m", "hpckit.api.cloud.warden"])
     write_atomically(root / "resume.sh", f"HPCKIT_STORAGE={shlex.quote(str(root))} exec {warden}\n")
     with open(root / "warden.log", "a") as log:
         subprocess.Popen(["bash", "resume.sh"], cwd=root, stdout=log, stderr=log, start_new_session=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hpckit import caller
 from hpckit.advice.shell_text import check_text
 from hpckit.api import checking
-from hpckit.api.cloud_checks import (
+from hpckit.api.cloud.checks import (
     for_the_machine,
     point_out_what_is_left,
     refuse_the_key,
@@ -27,7 +27,7 @@ from hpckit.clouds.dstack import Dstack
 from hpckit.clouds.gpus import image_for
 from hpckit.clouds.quote import Quote
 from hpckit.errors import InputError
-from hpckit.hosts.offer import Offer
+from hpckit.hosts.offer import FileOffer
 from hpckit.hosts.parcels import Parcel
 from hpckit.hosts.syncing import agree_to_send
 from hpckit.runs.record import Session
@@ -50,7 +50,7 @@ _FLEET = "printf 'type: fleet\\nname: {}\\nnodes: 0..2\\nidle_duration: 0s\\n' >
 class Renting(NamedTuple):
     quote: Quote
     experiment: Experiment  # as the machine is to run it
-    files: Offer
+    files: FileOffer
     checks: bool
 
 
@@ -179,15 +179,15 @@ class CloudPlanner(Planner):
         if not self.progress.confirm(question):
             raise InputError("Nothing was rented." if caller.is_interactive() else refusal)
 
-    def _files(self, plan: Plan, quote: Quote) -> Offer:
+    def _files(self, plan: Plan, quote: Quote) -> FileOffer:
         """A run gets its frozen code, and a session the live project."""
         draft = plan.draft
         if plan.code and (folder := self.store.code(plan.code["snapshot"])).is_dir():
-            files = Offer(folder)
+            files = FileOffer(folder)
             files.add_frozen(plan.code, () if self.options.skip_data else self._inputs(draft))
             files.note_names(draft.experiment, draft.source)
         elif plan.session and draft.source.project == Path.home().resolve():
-            files = Offer(draft.source.project)
+            files = FileOffer(draft.source.project)
         else:
             files = Parcel([(draft.experiment, draft.source)], (), self.options.skip_data).offer(self.store.root)
         self.problems.raise_if_any()

@@ -10,8 +10,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from hpckit.api import aboard, tracking
-from hpckit.api.warden import Warden
+from hpckit.api import tracking
+from hpckit.api.cloud import aboard
+from hpckit.api.cloud.warden import Warden
 from hpckit.clouds.tasks import LAST_LINE
 from hpckit.errors import HpckitError
 from hpckit.progress import Lines

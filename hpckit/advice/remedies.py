@@ -1,0 +1,102 @@
+"""What to say of an error in a log, and what to try."""
+
+import os
+import shlex
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from hpckit.advice.explanation import Subject
+from hpckit.advice.failure import Failure
+from hpckit.advice.storage import is_full
+from hpckit.runs.run import Run
+from hpckit.spec.env_files import is_conda_file, is_venv_file
+
+
+def remedy(subject: Subject, failure: Failure) -> tuple[str, str, str]:
+    """The cause, what has happened, and the advice."""
+    return _left_out(subject, failure) or _known(subject, failure) or _unknown(subject, failure)
+
+
+def _left_out(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
+    run, missing = subject.run, failure.missing
+    if not run or run.batch or not missing:
+        return None
+    module = missing.replace(".", "/")
+    names = {"file_not_found": [missing], "module_not_found": [f"{module}.py", f"{module}/__init__.py"]}
+    for name in names.get(failure.cause or "", []):
+        if path := _only_in_the_project(run, name):
+            what = f"{path} is in your project, but was left out of the frozen code."
+            return "file_left_out", what, f"if it is ignored, add `inputs: [{path}]`, then: {subject.resubmit()}"
+    return None
+
+
+def _only_in_the_project(run: Run, name: str) -> str | None:
+    in_job = Path(os.path.normpath(run.workdir / name))
+    for tree in (run.tree, run.tree.resolve()):
+        if in_job.is_relative_to(tree) and not os.path.exists(in_job):
+            live = run.source.project / in_job.relative_to(tree)
+            return os.path.relpath(live, run.source.folder) if os.path.exists(live) else None
+    return None
+
+
+def _known(subject: Subject, failure: Failure) -> tuple[str, str, str] | None:
+    missing, resubmit = failure.missing, subject.resubmit()
+    env = (
+        "name the right env with `conda`, `venv` or `modules`"
+        if subject.run and not subject.run.batch
+        else "activate the right env"
+    )
+    env = "list it under `pip`" if subject.run and subject.run.is_rented else env
+    install = f"install it, or {env}"
+    named = (subject.run.experiment.venv or subject.run.experiment.conda) if subject.run else None
+    if is_venv_file(named) or is_conda_file(named):
+        install = f"add its package to {'pyproject.toml and lock again' if str(named).endswith('uv.lock') else named}"
+    fetch = (
+        "list it under `models` or `datasets`, with no `include` that leaves it out, or download it in `prepare`"
+        if subject.run and not subject.run.batch
+        else "download it here first, and set HF_HUB_OFFLINE=1 for Hugging Face"
+    )
+    table = {
+        "cuda_out_of_memory": (
+            "the GPU ran out of memory.",
+            f"lower the batch size, or ask for a larger GPU, then: {resubmit}",
+        ),
+        "disk_full": ("a disk or a quota is full.", f"free some space, then: {subject.again()}"),
+        "offline": (
+            "it tried to download something, and the node could not reach the internet.",
+            f"{fetch}, then: {resubmit}",
+        ),
+        "nccl_timeout": (
+            "NCCL timed out, because a rank hung, died or fell out of step with the others.",
+            f"to see which: NCCL_DEBUG=INFO {subject.again()}",
+        ),
+        "module_not_found": (f"its Python has no module {missing}.", f"{install}, then: {resubmit}"),
+        "library_not_found": (f"the library {missing} was not found.", f"{env}, then: {resubmit}"),
+        "command_not_found": (f"the command {missing} was not found.", f"check its name, or {env}, then: {resubmit}"),
+        "environment_module_not_found": (
+            f"there is no environment module {missing}.",
+            f"module spider {shlex.quote((missing or '').partition('/')[0])}",
+        ),
+        "environment_not_found": (
+            f"its environment {missing or '(conda)'} was not found on the node.",
+            "hpckit doctor --job",
+        ),
+        "file_not_found": (f"there is no file {missing}.", f"correct the path, then: {resubmit}"),
+    }
+    return (failure.cause, *table[failure.cause]) if failure.cause else None
+
+
+def _unknown(subject: Subject, failure: Failure) -> tuple[str, str, str]:
+    job = subject.job
+    if failure.error:
+        return "exception", failure.error, f"fix it, then: {subject.resubmit()}"
+    if subject.run and is_full(subject.run.dir):  # so the log could not say it
+        return "disk_full", f"{subject.run.storage} is full.", f"free some space, then: {subject.again()}"
+    number = job.signal or (job.exit_code - 128 if job.exit_code and job.exit_code > 128 else 0)
+    with suppress(ValueError):
+        name = signal.Signals(number).name
+        hint = " That is often the system's answer to a lack of memory." if name == "SIGKILL" else ""
+        return "killed", f"it was killed by {name}.{hint}", subject.command("logs")
+    what = "its end was not recorded." if job.exit_code is None else f"it exited with code {job.exit_code}."
+    return "failed", what, subject.command("logs")
