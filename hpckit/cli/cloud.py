@@ -28,7 +28,7 @@ def offers(top: int, as_json: bool, **flags: Any) -> None:
 
     --gpu takes a model (h100:8, rtx4090), a least memory (40gb), or both (a100-80gb).
     """
-    from hpckit.api import market
+    from hpckit.api.cloud import market
     from hpckit.cli import output, tables
     from hpckit.cli.terminal import Terminal, print_json
     from hpckit.errors import HpckitError, InputError
@@ -54,7 +54,8 @@ def cost(since: str, as_json: bool) -> None:
 
     The figures follow from the offers' prices. The provider's bill adds traffic.
     """
-    from hpckit.api import spending, tracking
+    from hpckit.api import tracking
+    from hpckit.api.cloud import spending
     from hpckit.cli import output, tables
     from hpckit.cli.terminal import Terminal, print_json
     from hpckit.spec.problems import Problems
