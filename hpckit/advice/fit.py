@@ -106,7 +106,7 @@ def _hardware(request: Request, partition: Partition, shapes: list[Shape]) -> It
             text = f"{amount(resource, number)} on a node is more than the {most} of {largest()}."
             nodes, rest = divmod(number * request.nodes, most)
             has_enough = not rest and nodes <= sum(shape.number for shape in shapes if _gpus(shape, kind) == most)
-            hint = f"To have all {most * nodes}, add --nodes {nodes}, with a `launcher`." if has_enough else ""
+            hint = f"For all {most * nodes}: --gpu {most} --nodes {nodes}, with a `launcher`." if has_enough else ""
             yield Obstacle("gpus", text, Change("gpus", f"{kind}:{most}" if kind else most), hint=hint)
         elif total < request.total_gpus.get(kind, 0) and request.nodes == 1:
             yield Obstacle("gpus", f"{place} has {amount(resource, total)} in all, not {request.total_gpus[kind]}.")

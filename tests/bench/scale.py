@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 import submit
-from timing import HPCKIT, ROUNDS, measured, ratio, take_turns
+from timing import HPCKIT, ROUNDS, measured, ratio, report, take_turns
 
 FILES, RUNS, TRIALS = 5000, 10_000, 100_000
 ON_HISTORY = ["ps", "ps -a", "ps -a --json", "results list", "gc", "show old", "submit --hold", "avail", "check"]
@@ -118,9 +118,8 @@ def with_trials(root):
 
 
 def measure(root):
-    compare(
-        "`submit`, over a minimal submitit script", submit.measure(root), "hpckit submit", "submitit", submit.TARGET
-    )
+    queued = submit.measure(root)
+    compare("`submit`, over a minimal submitit script", queued, "hpckit submit", "submitit", submit.TARGET)
     starts = {"help": ([HPCKIT, "--help"], None), "click": ([sys.executable, "-c", "import click"], None)}
     compare('`hpckit --help`, over `python -c "import click"`', take_turns(starts, root), "help", "click", 1.5)
     histories = {count: with_history(root, count) for count in (10, RUNS)}
@@ -133,6 +132,8 @@ def measure(root):
         peak, line = max((place.memory(line), line) for line in lines)
         row(f"Megabytes of memory with {what}, the most of {len(lines)} commands", peak, 100, f"{peak:.0f} (`{line}`)")
     resubmitting(root)
+    print()
+    report("Queue one job with", queued, "hpckit submit", "submitit", float("inf"))
 
 
 def main():

@@ -1,12 +1,10 @@
-"""How long a whole process takes to queue one held job, for hpckit and its peers side by side."""
+"""How long a whole process takes to queue one held job, for hpckit and its peers side by side. Part of `scale`."""
 
 import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-from timing import HPCKIT, report, take_turns
+from timing import HPCKIT, take_turns
 
 TARGET = 1  # hpckit's time over submitit's
 JOB_NAME = f"bench-{os.getpid()}"
@@ -48,16 +46,3 @@ def measure(root):
         (project / "train.py").write_text(f"print({number})\n")
 
     return take_turns({name: (command, environment) for name, command in CONTENDERS.items()}, project, edit)
-
-
-def main():
-    with tempfile.TemporaryDirectory(dir=Path.home()) as root:
-        try:
-            times = measure(Path(root))
-        finally:
-            subprocess.run(["scancel", "--me", f"--name={JOB_NAME}"], check=False)
-    report("Queue one job with", times, "hpckit submit", "submitit", TARGET)
-
-
-if __name__ == "__main__":
-    main()

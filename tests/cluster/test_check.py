@@ -199,6 +199,6 @@ def test_a_site_whose_filter_moves_and_refuses_jobs(mini):
 
 
 def test_more_gpus_than_a_node_has_lead_to_more_nodes(slurm):
-    way = "To have all 8, add --nodes 2"
+    way = "For all 8: --gpu 4 --nodes 2"
     assert way in slurm.refused("submit", "-p", "a800", "--gpu", "8", "--", "true")
     assert way in slurm.hpckit("avail", "--gpu", "8", code=1).stdout

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import re
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from support.site import small_disk
+from support.site import SLURM_CONF, small_disk
 
 # hpckit, killed just before the Nth thing that it changes or starts.
 KILLED_AT = """
@@ -82,12 +84,21 @@ def test_a_run_outlives_a_restart_of_the_controller(mini):
     assert (waiting.returncode, mini.slurm_jobs()) == (0, run["job_ids"])
 
 
-def test_accounting_that_is_down_ends_no_run(slurm):
+@pytest.mark.parametrize("is_slow", [False, True], ids=["down", "slow"])
+def test_accounting_that_does_not_answer_ends_no_run(slurm, is_slow):
     run = slurm.submit("--hold", "--", "true")
-    slurm.wrap("squeue", "true")  # as if the controller had forgotten it
-    slurm.wrap("sacct", "echo 'sacct: error: Problem talking to the database: Connection refused' >&2; exit 1")
-    done = slurm.hpckit("ps", "--json")
-    assert "database" in done.stderr
+    with socket.socket() as database:  # it refuses connections, or takes them and says nothing
+        database.bind(("127.0.0.1", 0))
+        if is_slow:
+            database.listen()
+        address = f"AccountingStorageHost=127.0.0.1\nAccountingStoragePort={database.getsockname()[1]}\n"
+        settings = re.sub(r"(?m)^AccountingStorage(Host|Port)=.*\n", "", SLURM_CONF.read_text())
+        slurm.write({"slurm.conf": settings + address}, slurm.home)
+        slurm.wrap("sacct", 'SLURM_CONF=~/slurm.conf exec "$real" "$@"')
+        slurm.wrap("squeue", "true")  # as if the controller had forgotten the job
+        done = slurm.hpckit("ps", "--json")
+    assert "may be out of date" in done.stderr
     assert not json.loads(done.stdout)[0]["finished"]
-    (slurm.bin / "squeue").unlink()
+    for wrapper in slurm.bin.iterdir():
+        wrapper.unlink()
     slurm.release(run)
