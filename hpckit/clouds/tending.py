@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from hpckit.clouds import homecoming, machines
 from hpckit.clouds.base import BadKey, Machine, NoCredit, Provider
@@ -100,6 +101,7 @@ class Tender:
                 homecoming.copy_all(errand.connection, far, run, items, self.progress)
             if report["left_behind"]:
                 raise HpckitError("What it wrote outside its folder is still there. Its log says why.")
+            self._note_as_fetched(status)
         except (HpckitError, OSError) as error:
             cause = in_words(error)
             if self.provider:
@@ -110,7 +112,6 @@ class Tender:
         self.progress.step("fetch", f"{run.label} is at home and verified: {plural(len(items), 'file')}, {size}")
         if outside := [str(run.dir / name) for name in ("project", "workspace") if (run.dir / name).is_dir()]:
             self.progress.step("fetch", f"what it wrote outside its working folder is in {' and '.join(outside)}")
-        self._note_as_fetched(status)
         tidy = f"; rm -rf {_BULKY}" if lease.cloud.volume else ""  # which outlives the machine
         errand.connection.run(f"cd {lease.root} && {{ touch safe{tidy}; }}")
         return self._destroy(status)
@@ -121,8 +122,12 @@ class Tender:
         return status
 
     def _note_as_fetched(self, status: Status) -> None:
+        """In the ledger or else in the record, or the run would count as lost once its machine is gone."""
+        try:
+            self.ledger.save(replace(self.lease, phase="fetched", status=status._asdict()))
+        except OSError:
+            Run(self.run.dir, {**self.run.record, "outcome": status._asdict()}).save()
         self.lease.phase, self.lease.status = "fetched", status._asdict()
-        self.ledger.save(self.lease)  # or the run would count as lost, once its machine is gone
 
     def _destroy(self, status: Status) -> Status:
         if self.provider:

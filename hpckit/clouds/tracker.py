@@ -43,9 +43,7 @@ class CloudTracker:
             except NotFetched as error:
                 failures.append(str(error))
             except HpckitError as error:  # its lease cannot be read
-                if self.wakes:
-                    raise
-                self.progress.warn(str(error))
+                (failures.append if self.wakes else self.progress.warn)(str(error))
                 known[run.id] = Status("RUNNING")
             if run.id not in known or known[run.id].finished:  # a fetch takes long, and machines stop meanwhile
                 self._listed.clear()
@@ -148,7 +146,11 @@ class CloudTracker:
         elif runs[0].outcome:  # the lease could not be closed at the time
             with suppress(HpckitError), self.ledger.turn(lease.uuid) as is_mine:
                 provider = open_provider(lease.cloud, lease.source)
-                if is_mine and self.ledger.is_open(lease.label) and not self._machine(provider, lease):
+                if not (is_mine and self.ledger.is_open(lease.label)):
+                    return
+                if self._machine(provider, lease):
+                    self.progress.warn(f"{lease.run} has ended, but {lease.name} is still rented. End it: {give_up}")
+                else:
                     machines.close(self.ledger, lease, lease.stopped or lease.latest_end())
 
     def _release(self, lease: Lease) -> None:

@@ -95,10 +95,7 @@ class Listing:
 
     def _walk(self, prefix: str, entries: list[Entry], rules: Rules) -> None:
         folder, names = self.root / prefix, {entry.name for entry in entries}
-        if prefix and ".hpckit" in names and os.path.exists(folder / ".hpckit/pulled.json"):  # another run's results
-            self.ignored.append(prefix[:-1])
-            self.emptied.add(prefix[:-1])
-            return
+        taken, ignored = len(self.files) + len(self.links), len(self.ignored)
         if ".git" in names:
             inputs = [
                 p.removeprefix(prefix) for p in self.inputs if p.startswith(prefix) and os.path.isdir(self.root / p)
@@ -123,6 +120,8 @@ class Listing:
                 self._add_file(path, entry)
             else:
                 self.ignored.append(path)
+        if prefix and self.ignored[ignored + 1 :] and taken == len(self.files) + len(self.links):
+            self.ignored[ignored:] = [prefix[:-1]]  # one name for all, as for pulled results
         if len(self.files) + len(self.links) + len(self.folders) > MAX_ENTRIES:
             raise TooManyFiles
 

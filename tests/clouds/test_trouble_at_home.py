@@ -77,3 +77,16 @@ def test_a_lease_that_could_not_be_closed_is_not_billed_for_ever(user, vast):
     (user.storage / "cloud/closed").unlink()
     kept.write_text(text)
     assert "Nothing is being billed" in user.hpckit("cloud", "cost").stdout
+
+
+def test_a_ledger_that_cannot_be_written_keeps_no_fetched_machine(user, vast):
+    user.storage.mkdir()
+    with small_disk(user.storage / "cloud", "1m"):
+        run = submit(user, vast, WAITS)
+        user.sh("mount -o remount,ro cloud", cwd=user.storage)
+        let_it_end(vast.only)
+        run = user.completed(run)
+        assert not vast.rented
+        user.sh("mount -o remount,rw cloud", cwd=user.storage)
+        user.hpckit("ps")
+        assert_all_is_well(user, vast, run)

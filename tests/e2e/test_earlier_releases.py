@@ -43,7 +43,7 @@ def test_a_release_gives_the_same_answers_and_goes_on(local, file):
     (local.home / "fixed").touch()
     local.hpckit("rerun", "grid-1", "--failed", "--wait")
     assert local.json("show", "grid")["trial_states"] == {"COMPLETED": 3}
-    for name in ("slurm", "rented"):
+    for name in {run["name"] for run in local.json("ps", "--cluster", "local")} - {"grid"}:
         (run,) = local.json("rerun", f"{name}-1", "-p", "local", "--gpu", "0", "-s", "code=0", "--wait")
         assert (run["id"], Path(run["workdir"], "notes").read_text()) == (f"{name}-2", "x-1\n")
     assert local.finish()["id"] == "project-1"

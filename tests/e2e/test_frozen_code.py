@@ -271,9 +271,12 @@ def test_an_input_inside_an_ignored_folder(local):
 
 
 def test_other_runs_logs_and_results_are_not_frozen(local):
-    local.write({"slurm-1.out": "a test's own input"})
+    local.write({"slurm-1.out": "a test's own input", "analysis/plot.py": ""})
     local.commit()
     local.finish("--", "touch", "made")
     local.hpckit("results", "pull")
+    local.hpckit("results", "pull", "-o", "analysis")
     local.write({"slurm-2.out": "", "slurm-3_4.out": ""})
-    assert local.finish("--", "find . -type f")["text"] == "./slurm-1.out\n"
+    frozen = local.finish("--", "find . -type f")["text"].split()
+    assert "./analysis/plot.py" in frozen
+    assert [path for path in frozen if not path.startswith("./analysis")] == ["./slurm-1.out"]
