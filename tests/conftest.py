@@ -17,8 +17,9 @@ from support.minicluster import MiniCluster  # noqa: E402
 from support.server import Server  # noqa: E402
 from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
 
-# A shell starts a background command with Ctrl-C ignored, and the commands under test would inherit that.
+# A shell's `&` ignores Ctrl-C and nohup ignores hang-ups, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
