@@ -48,9 +48,10 @@ def vendors():
     with open(Path(sys.prefix, "vendors.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "is-whole").exists():
-            subprocess.run([sys.executable, "-m", "venv", "--clear", prefix], check=True)
+            subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", prefix], check=True)
             wanted = ["dstack[server]==0.22.5", "sentry-sdk<3", "vastai==1.9.1"]
-            subprocess.run([prefix / "bin/pip", "install", "-q", *wanted], check=True, capture_output=True)
+            install = [sys.executable, "-m", "uv", "pip", "install", "--no-cache", "--compile-bytecode"]
+            subprocess.run([*install, "--python", prefix, *wanted], check=True, capture_output=True)
             (prefix / "is-whole").touch()
     return prefix / "bin"
 
