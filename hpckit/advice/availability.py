@@ -34,8 +34,10 @@ def supplies(nodes: Sequence[Node], is_open: bool = True) -> Iterator[Supply]:
             have = 0 if kind is None else node.gpus[kind]
             total += have
             if not (is_open and node.takes_jobs):
-                sleeps = is_open and node.is_asleep
-                asleep, out = asleep + have * sleeps, out + have * (not sleeps)
+                if is_open and node.is_asleep:
+                    asleep += have
+                else:
+                    out += have
                 continue
             spare = 0 if kind is None else node.gpus_free(kind)
             unknown |= spare is None

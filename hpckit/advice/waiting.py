@@ -94,7 +94,9 @@ def _limit_behind(reason: str, limits: list[Limit]) -> Limit | None:
 
 def _advice(cause: str, subject: Subject, request: Request) -> str:
     gpus = sum(request.gpus.values())
-    asked = f" --gpu {gpus}" * bool(gpus) + (f" {Change('time', request.time).as_flag()}" if request.time else "")
+    asked = f" --gpu {gpus}" if gpus else ""
+    if request.time:
+        asked += f" {Change('time', request.time).as_flag()}"
     return {
         "held": subject.command("release"),
         "held_by_admin": f"ask the administrators, with the output of: scontrol show job {subject.job.id}",

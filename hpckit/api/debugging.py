@@ -147,10 +147,11 @@ def describe_session(run: Run, status: Status) -> dict[str, Any]:
     assert ready
     node, private, tmux, port, address, *host_key = ready.words
     inside = _inside(run, node, "--mem=0", "--gres=none", "--chdir=/")
+    enter, relay = ["bash", f"{private}/enter"], ["bash", f"{private}/relay"]
     return {
         "run": describe(run, status) | {"node": node},
-        "enter": [*inside, *["--pty"] * bool(inside), "bash", f"{private}/enter"],
-        "relay": [*inside, *["--unbuffered"] * bool(inside), "bash", f"{private}/relay"],
+        "enter": [*inside, "--pty", *enter] if inside else enter,
+        "relay": [*inside, "--unbuffered", *relay] if inside else relay,
         "has_tmux": tmux == "with-tmux",
         "port": int(port),
         "address": node if address != "127.0.0.1" else None if inside else address,
@@ -183,7 +184,8 @@ def shell_inside(
     script = render_in_environment(experiment, source, site, ready, then)
     # A .bashrc would activate its own env on top.
     shell = command or ["env", f"PS1=({run.id}) \\h:\\W\\$ ", "bash", "--norc"]
-    inside = _inside(run, node, "--export=ALL", "--cpu-bind=none", f"--chdir={run.dir}", *["--pty"] * has_terminal)
+    terminal = ["--pty"] if has_terminal else []
+    inside = _inside(run, node, "--export=ALL", "--cpu-bind=none", f"--chdir={run.dir}", *terminal)
     return [*inside, "bash", "-c", script, "hpckit", str(run.workdir), *shell]
 
 

@@ -69,8 +69,8 @@ def run_prepare(
         stamp.unlink(missing_ok=True)
         progress.step("data", f"running `prepare`: {command.splitlines()[0]}")
         if code := run_in_environment(draft, staged(), command, secrets, progress.output).code:
-            where = experiment.where("prepare")
-            raise HpckitError(f"{where}{': ' * bool(where)}`prepare` exited with code {code}. Its output is above.")
+            where, text = experiment.where("prepare"), f"`prepare` exited with code {code}. Its output is above."
+            raise HpckitError(f"{where}: {text}" if where else text)
         write_atomically(stamp, settings)
 
 

@@ -52,7 +52,9 @@ def avail(by_node: bool, cluster: str | None, as_json: bool, **flags: Any) -> No
         print_json(rows + rentable)
     else:
         own = (tables.starts if request else tables.nodes if by_node else tables.partitions)(rows)
-        shown = [own] * bool(rows) + [tables.offers([row["offer"] for row in rentable])] * bool(rentable)
+        shown = [own] if rows else []
+        if rentable:
+            shown.append(tables.offers([row["offer"] for row in rentable]))
         click.echo("\n\n".join("\n".join(output.table_lines(table)) for table in shown))
     if (request or cloud) and not rentable and all(row["problem"] for row in rows):
         click.echo("No partition can start this request.", err=True)

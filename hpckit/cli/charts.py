@@ -51,7 +51,8 @@ def draw(title: str, curves: Curves, width: int, has_colour: bool) -> str:
         dots, index = cells.get((row, column), (0, 0))
         return sign(index, chr(0x2800 + dots)) if dots else " "
 
-    legend = "".join(f"   {sign(i, '⣿')} {run}" for i, run in enumerate(curves)) * (1 < len(curves) <= len(COLOURS))
+    has_legend = 1 < len(curves) <= len(COLOURS)
+    legend = "".join(f"   {sign(i, '⣿')} {run}" for i, run in enumerate(curves)) if has_legend else ""
     lines = [
         f"{labels.get(row, ''):>{margin}} │{''.join(cell(row, c) for c in range(columns))}".rstrip()
         for row in range(_HEIGHT)

@@ -74,8 +74,9 @@ def cost(since: str, as_json: bool) -> None:
     output.print_table(tables.spending(rows))
     hourly = sum(row["price_per_hour"] for row in rows if row["state"] == "running")
     daily = sum(row["disk_price_per_day"] for row in rows if row["state"] == "stopped")
-    going = [f"{describe_dollars(hourly)} an hour"] * bool(hourly)
-    going += [f"{describe_dollars(daily)} a day for kept disks"] * bool(daily)
+    going = [f"{describe_dollars(hourly)} an hour"] if hourly else []
+    if daily:
+        going.append(f"{describe_dollars(daily)} a day for kept disks")
     billed = f"Still billed: {' and '.join(going)}." if going else "Nothing is being billed."
     about = "At most" if any(row["cost_is_at_most"] for row in rows) else "About"
     return click.echo(f"{about} {describe_dollars(sum(row['cost'] for row in rows))} in all. {billed}")

@@ -101,7 +101,7 @@ def list_(as_json: bool) -> None:
     elif not rows:
         click.echo("No cluster yet. Add one: hpckit cluster add NAME USER@HOST", err=True)
     else:
-        cells = [[r["name"] + "*" * r["default"], r["kind"], r["ssh"], r["jump"] or "-"] for r in rows]
+        cells = [[r["name"] + ("*" if r["default"] else ""), r["kind"], r["ssh"], r["jump"] or "-"] for r in rows]
         output.print_table([["NAME", "KIND", "SSH", "THROUGH"], *cells])
 
 

@@ -53,7 +53,7 @@ class CsvPrinter:
 
 def _as_text(word: str) -> str:
     """With `'` in front of what a spreadsheet would run as a formula."""
-    return "'" * bool(re.match(r"\s*[-=+@]", word)) + printable(word)
+    return f"'{printable(word)}" if re.match(r"\s*[-=+@]", word) else printable(word)
 
 
 def print_for_people(found: dict[str, Found], usage: bool, is_chosen: bool) -> None:

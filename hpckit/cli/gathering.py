@@ -90,7 +90,8 @@ def _lack(run: Run, status: Status, found: Collection[str], usage: bool) -> str 
         return f"{run.label} has no metrics{yet}. Print lines like `step:1 loss:0.5`, or set `metric.pattern`."
     if metric and metric.name not in found:
         guess = did_you_mean(metric.name, found)
-        return f"{run.label} has not reported its `metric`, {metric.name}." + f" Did you mean {guess}?" * bool(guess)
+        hint = f" Did you mean {guess}?" if guess else ""
+        return f"{run.label} has not reported its `metric`, {metric.name}.{hint}"
     return None
 
 

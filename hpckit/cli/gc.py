@@ -69,7 +69,7 @@ def gc(older_than: str, kinds: tuple[str, ...], yes: bool, dry_run: bool, as_jso
     terminal.clear()
     if not old:
         lately = any(item.kept_for == "used lately" for item in items)
-        click.echo("Nothing can go." + " --older-than 0 takes what was used lately too." * lately)
+        click.echo("Nothing can go. --older-than 0 takes what was used lately too." if lately else "Nothing can go.")
     else:
         click.echo(f"Removed {size}." if is_removed else f"{size} can go. To remove it, add -y.")
 

@@ -85,15 +85,15 @@ def _print(wanted: "Wanted", local_dir: Path | None, dry_run: bool) -> None:
         f"{wanted.repo.repo} at {wanted.commit[:7]}: {plural(len(wanted.files), 'file')}, {describe_bytes(wanted.size)}"
     )
     if not dry_run:
-        skipped = f", {len(wanted.listing) - len(wanted.files)} skipped" * (len(wanted.files) < len(wanted.listing))
+        unwanted = len(wanted.listing) - len(wanted.files)
+        skipped = f", {unwanted} skipped" if unwanted else ""
         click.echo(f"{head}{skipped}, in {local_dir or wanted.snapshot}")
         return
     actions = dict.fromkeys(wanted.files, "cached") | dict.fromkeys(wanted.missing, "fetch")
     largest = sorted(sorted(wanted.listing, key=lambda file: -file.size)[:_MOST_LISTED])
     output.print_table([[actions.get(file, "skip"), describe_bytes(file.size), file.path] for file in largest])
-    more = f" {len(wanted.listing) - len(largest):,} smaller files are not shown." * (
-        len(largest) < len(wanted.listing)
-    )
+    hidden = len(wanted.listing) - len(largest)
+    more = f" {hidden:,} smaller files are not shown." if hidden else ""
     click.echo(f"{head}, of which {describe_bytes(sum(file.size for file in wanted.missing))} is to be fetched.{more}")
 
 
@@ -145,5 +145,6 @@ def convert(typed: str, out: Path | None, as_json: bool) -> None:
         print_json({"files": [str(file.absolute()) for file in files], "tensors": tensors, "tied": tied})
         return
     click.echo("\n".join(map(str, files)))
-    ties = f" Tied to them, and stored once: {', '.join(list(tied)[:5])}{', ...' * (len(tied) > 5)}" * bool(tied)
+    names = ", ".join(list(tied)[:5]) + (", ..." if len(tied) > 5 else "")
+    ties = f" Tied to them, and stored once: {names}" if tied else ""
     click.echo(f"{plural(tensors, 'tensor')} verified.{ties}", err=True)

@@ -53,7 +53,7 @@ def init(
             }
         )
         return
-    written = ", ".join(map(str, copied or [file] * created))
+    written = ", ".join(map(str, copied or ([file] if created else [])))
     click.echo(f"Wrote {written}." if written else f"{file} exists already, and was left as it is.")
     if host := None if storage or cluster else routing.host_for(valid_config(), None):
         click.echo(f"Jobs go to {host.name}, and their runs are kept there.")

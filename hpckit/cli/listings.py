@@ -118,8 +118,9 @@ def _cells(run: Run, status: Status) -> list[str]:
 def _cost(run: Run, status: Status) -> str:
     if not (rented := rental(run)):
         return ""
-    is_running = status.state in ("CONFIGURING", "PENDING", "RUNNING")
-    return output.cost(rented) + f" at {describe_dollars(rented['price_per_hour'])}/h" * is_running
+    if status.state in ("CONFIGURING", "PENDING", "RUNNING"):
+        return f"{output.cost(rented)} at {describe_dollars(rented['price_per_hour'])}/h"
+    return output.cost(rented)
 
 
 def table(rows: Sequence[Row]) -> list[list[str]]:

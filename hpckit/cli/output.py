@@ -158,7 +158,7 @@ def command_for(verb: str, *runs: Run) -> str:
 
 
 def cost(rented: Mapping[str, Any]) -> str:
-    return "up to " * bool(rented["cost_is_at_most"]) + describe_dollars(rented["cost"])
+    return ("up to " if rented["cost_is_at_most"] else "") + describe_dollars(rented["cost"])
 
 
 def as_sent(path: str) -> str:

@@ -134,9 +134,9 @@ def on_host_of_runs(needs_secrets: bool = False, submits: bool = False) -> Calla
             return None
 
         typed = flags["typed"]
-        groups = by_host(
-            config, cluster, typed if isinstance(typed, tuple) else [typed] * (typed is not None), Terminal().warn
-        )
+        if not isinstance(typed, tuple):
+            typed = [] if typed is None else [typed]
+        groups = by_host(config, cluster, typed, Terminal().warn)
         if (
             submits
             and flags["partition"] in config.hosts

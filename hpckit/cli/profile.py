@@ -61,7 +61,8 @@ def report(typed: Sequence[str], rank: int | None, top: int, as_json: bool) -> N
         "memory": ("HELD", "BLOCKS", "LINE"),
     }
     cost, count, what = heads[found.kind]
-    rows = [["SHARE", cost, *["WITH CALLS"] * (found.kind == "cpu"), count, "WHERE", what]]
+    cost_heads = [cost, "WITH CALLS"] if found.kind == "cpu" else [cost]
+    rows = [["SHARE", *cost_heads, count, "WHERE", what]]
     for spot in found.spots[:top]:
         costs = [amount(number) for number in (spot.own, spot.total) if number is not None]
         rows.append(

@@ -51,7 +51,8 @@ class Visitor:
         if (file := flags["file"]) and not file.exists() and split_id(file.name.rpartition(":")[2]):
             problems.add(str(file), "`debug` takes an experiment file. To enter a running job, use `hpckit attach`.")
         problems.raise_if_any()
-        host, self.parcel = places.pack(self.config, flags["cluster"], [flags["file"]] * bool(flags["file"]), flags)
+        files = [flags["file"]] if flags["file"] else []
+        host, self.parcel = places.pack(self.config, flags["cluster"], files, flags)
         self.is_asking_for_more = bool(flags["file"] or flags["assignments"] or typed_keys(flags).keys() - {"name"})
         self._asked_host, is_told_where = host, flags["cluster"] or self.is_asking_for_more
         self._go_to(host if is_told_where else routing.host_of_session(self.config, self.name, host))

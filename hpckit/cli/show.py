@@ -51,7 +51,7 @@ def show(typed: str | None, as_json: bool) -> None:
 
     experiment, code, attempts = run.experiment, run.record["code"], run.attempts(status)
     swept = experiment.sweep.names if experiment.sweep else []
-    written = [printable(path) + "/" * os.path.isdir(path) for path in facts["outputs"]]
+    written = [printable(path) + ("/" if os.path.isdir(path) else "") for path in facts["outputs"]]
     if len(written) > _MOST_OUTPUTS:
         written[_MOST_OUTPUTS:] = ["and more"]
     rows = {
@@ -60,7 +60,7 @@ def show(typed: str | None, as_json: bool) -> None:
         "rented": (rented := facts["rental"])
         and f"{rented['gpu']} at {describe_dollars(rented['price_per_hour'])} an hour: "
         + output.cost(rented)
-        + " so far" * rented["is_billed"],
+        + (" so far" if rented["is_billed"] else ""),
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.record["created"])),
         "command": experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
         "vars": " ".join(

@@ -39,7 +39,9 @@ def sync(
 
     if pull and force:
         raise click.UsageError("--pull keeps the edits that --force drops. Choose one.")
-    config, files = valid_config(), [file] if file else [Path("exp.yaml")] * os.path.exists("exp.yaml")
+    if not file and os.path.exists("exp.yaml"):
+        file = Path("exp.yaml")
+    config, files = valid_config(), [file] if file else []
     host, parcel = places.pack(config, cluster, files, flags)
     if not parcel:
         raise InputError(f"{files[0]} cannot be read. `hpckit check` says why.")

@@ -13,7 +13,7 @@ Table = Sequence[Sequence[str]]
 def partitions(rows: Sequence[Row]) -> Table:
     return [("PARTITION", "GPU", "FREE", "ON ONE NODE", "CPUS", "MEMORY", "TIME LIMIT", "WAITING", "NOTES")] + [
         (
-            row["partition"] + "*" * row["is_default"],
+            row["partition"] + ("*" if row["is_default"] else ""),
             row["gpu_type"] or "-",
             _free(row),
             str(row["most_on_a_node"]) if row["gpus_free"] else "-",

@@ -34,7 +34,9 @@ class Dstack:
 
     def offers(self, wish: Wish) -> list[Offer]:
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.resources(wish).items()]
-        flags += [f"--spot-policy={self.cloud.spot_policy}", *[f"--fleet={self.cloud.fleet}"] * bool(self.cloud.fleet)]
+        flags.append(f"--spot-policy={self.cloud.spot_policy}")
+        if self.cloud.fleet:
+            flags.append(f"--fleet={self.cloud.fleet}")
         with _reading():
             found = json.loads(self.call("offer", "--json", *flags))["offers"]
             if found and all(offer["availability"] == "no_balance" for offer in found):
@@ -45,7 +47,7 @@ class Dstack:
     def resources(wish: Wish) -> dict[str, str]:
         """The images are built for x86."""
         memory = gpus.read_gpu(wish.gpu).memory
-        gpu = ":".join(filter(None, [gpus.dstack_name(wish.gpu), f"{memory}GB.." * bool(memory), str(wish.gpus)]))
+        gpu = ":".join(filter(None, [gpus.dstack_name(wish.gpu), f"{memory}GB.." if memory else "", str(wish.gpus)]))
         asked = {"gpu": gpu, "cpu": f"x86:{wish.cpus or 1}..", "memory": wish.mem and f"{wish.mem}MB.."}
         return {name: value for name, value in asked.items() if value} | {"disk": f"{wish.disk}GB.."}
 
@@ -148,7 +150,7 @@ def _reading() -> Iterator[None]:
 def _offer(given: dict[str, Any]) -> Offer:
     resources = given["instance"]["resources"]
     first: Any = next(iter(resources["gpus"]), {"name": "none", "memory_mib": 0})
-    details = ", ".join([given["backend"], given["region"], *["spot"] * bool(resources["spot"])])
+    details = ", ".join([given["backend"], given["region"]]) + (", spot" if resources["spot"] else "")
     facts = (plain(first["name"]), len(resources["gpus"]), round(first["memory_mib"] / 1024), float(given["price"]))
     return Offer(plain(given["instance"]["name"]), *facts, 0, details=plain(details))
 

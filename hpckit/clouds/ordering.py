@@ -160,10 +160,9 @@ class Renter:
 
     def _check(self, lease: Lease) -> None:
         errand = machines.errand_to(lease, self.progress)
+        gpus = lease.offer.gpus if self.run.experiment.gpu_count else 0
         try:
-            found = errand.run(
-                "hpckit.api.cloud.aboard.inspect", gpus=lease.offer.gpus * bool(self.run.experiment.gpu_count)
-            )
+            found = errand.run("hpckit.api.cloud.aboard.inspect", gpus=gpus)
         except HpckitError as error:
             found = {"fault": str(error) or "hpckit failed on it"}
         if errand.was_interrupted:

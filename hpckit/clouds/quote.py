@@ -88,10 +88,10 @@ def get_quote(experiment: Experiment, cloud: Cloud, provider: Provider) -> Quote
     wish, image, nodes = wish_for(experiment, cloud), experiment.image or cloud.image, experiment.nodes or 1
     found = [offer._replace(price=offer.price * nodes) for offer in fitting_offers(provider, wish, image)]
     if not found:
+        hint = "" if wish.gpus in (0, 1, 2, 4, 8) else "Most machines have 1, 2, 4 or 8 GPUs. "
         raise NoCapacity(
-            f"{provider.title} has no capacity for {_describe_wish(wish, cloud)}. "
-            + "Most machines have 1, 2, 4 or 8 GPUs. " * (wish.gpus not in (0, 1, 2, 4, 8))
-            + f"Try later, or see what it has: hpckit cloud offers -p {cloud.name}"
+            f"{provider.title} has no capacity for {_describe_wish(wish, cloud)}. {hint}"
+            f"Try later, or see what it has: hpckit cloud offers -p {cloud.name}"
         )
     most = 1 if cloud.provider == "dstack" else _MOST_OFFERS  # its server chooses, up to that price
     dearest = min(found[0].price * _MOST_DEARER, wish.max_price or math.inf)
@@ -110,8 +110,12 @@ def get_quote(experiment: Experiment, cloud: Cloud, provider: Provider) -> Quote
 
 
 def _describe_wish(wish: Wish, cloud: Cloud) -> str:
-    terms = [f"{wish.cpus} CPUs"] * bool(wish.cpus) + [f"{(wish.mem or 0) / 1024:g} GB of memory"] * bool(wish.mem)
-    terms += [f"{wish.disk} GB of disk"] + [f"a bid of {describe_dollars(cloud.bid or 0)}"] * bool(cloud.bid)
+    terms = [f"{wish.cpus} CPUs"] if wish.cpus else []
+    if wish.mem:
+        terms.append(f"{wish.mem / 1024:g} GB of memory")
+    terms.append(f"{wish.disk} GB of disk")
+    if cloud.bid:
+        terms.append(f"a bid of {describe_dollars(cloud.bid)}")
     return f"{wish.gpus} × {wish.gpu or 'GPU'}, with {', '.join(terms)} and the partition's filters"
 
 

@@ -61,6 +61,7 @@ def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any],
     (folder / "job.json").write_text(json.dumps(job))
     python = build.program("python").replace("/bin/", "/$HOSTTYPE/bin/")
     unpack = script_command(data_folder("sbatch_templates") / "unpack.sh")
+    gpu = quote.wish.gpu or (offer.gpu if offer.gpus else "")
     task = {
         "type": "task",
         "name": lease.label,
@@ -75,7 +76,7 @@ def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any],
             f"({unpack}) <hpckit.bin >setup.log || cat setup.log",
             f"HPCKIT_STORAGE={root} exec {python} -I -X utf8 -m hpckit.api.cloud.task",
         ],
-        "resources": Dstack.resources(quote.wish._replace(gpu=quote.wish.gpu or offer.gpu * bool(offer.gpus))),
+        "resources": Dstack.resources(quote.wish._replace(gpu=gpu)),
         "max_duration": f"{lease.limit}s",
         "idle_duration": "0s",
         "spot_policy": cloud.spot_policy,

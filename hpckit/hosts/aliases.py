@@ -25,7 +25,7 @@ def write_alias(connection: Connection | None, name: str, session: Mapping[str, 
     relay = session["relay"]
     if connection:
         relay = [*connection.argv("-T", may_ask=True), connection.alias, far_command(relay)]
-    ways = [{"node": session["address"], "relay": None}] * bool(session["address"])
+    ways = [{"node": session["address"], "relay": None}] if session["address"] else []
     ways += [{"node": session["run"]["node"], "relay": shlex.join(relay)}]
     settings = [ssh_files.render("session.j2", **values, **way) for way in ways]
     # A firewall, or a login node that forwards nothing, shows only by trying.

@@ -155,7 +155,8 @@ class FileOffer:
                 if reason in ("large", "checkpoints")
                 else ""
             )
-            by_reason.setdefault(reason, []).append(path + "/" * os.path.isdir(self.project / path) + size)
+            slash = "/" if os.path.isdir(self.project / path) else ""
+            by_reason.setdefault(reason, []).append(path + slash + size)
         return "; ".join(f"{reason}: {listed(paths)}" for reason, paths in sorted(by_reason.items()))
 
     def named_but_skipped(self) -> list[str]:

@@ -46,9 +46,8 @@ def fetch(
     trusts_times: bool = True,
 ) -> None:
     """If it `trusts_times`, a file that an earlier call has brought whole is not fetched again."""
-    _rsync(
-        connection, far, [*["--ignore-times"] * (not trusts_times), "far:.", f"{near}/"], sizes, "fetching", progress
-    )
+    options = [] if trusts_times else ["--ignore-times"]
+    _rsync(connection, far, [*options, "far:.", f"{near}/"], sizes, "fetching", progress)
 
 
 def _rsync(

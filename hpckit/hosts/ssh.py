@@ -42,14 +42,8 @@ class Connection:
 
     def argv(self, *options: str, may_ask: bool = False) -> list[str]:
         """ssh and its options. The alias and a command follow. Unless it may ask, `log_in` comes first."""
-        return [
-            "ssh",
-            "-F",
-            str(ssh_files.connect_file("yes")),
-            *_PLAIN,
-            *["-oBatchMode=yes"] * (not may_ask),
-            *options,
-        ]
+        batch = [] if may_ask else ["-oBatchMode=yes"]
+        return ["ssh", "-F", str(ssh_files.connect_file("yes")), *_PLAIN, *batch, *options]
 
     def run(self, command: str, data: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
         return subprocess.run([*self.argv("-T"), self.alias, command], input=data, capture_output=True)

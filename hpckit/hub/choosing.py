@@ -23,8 +23,8 @@ _FRAMEWORK = re.compile(r"(pytorch|tf|flax|rust)_(?=model)")
 def choose(repo: Repo, files: list[File]) -> list[File]:
     for pattern in repo.include:
         if not any(_matches(file, (pattern,)) for file in files):
-            some = ", ".join(file.path for file in files[:6])
-            raise InputError(f"No file of {repo.repo} matches `{pattern}`. It has {some}{', ...' * (len(files) > 6)}")
+            some = ", ".join(file.path for file in files[:6]) + (", ..." if len(files) > 6 else "")
+            raise InputError(f"No file of {repo.repo} matches `{pattern}`. It has {some}")
     kept = [file for file in files if not _matches(file, repo.exclude)]
     if repo.include:
         kept = [file for file in kept if _matches(file, repo.include)]

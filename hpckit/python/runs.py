@@ -98,11 +98,8 @@ def submit(
     """
     flags = {"name": name, "parallel": parallel, "partition": partition, "cluster": cluster, "gpu": gpus}
     flags |= {"cpus": cpus, "mem": mem, "time": time, "nodes": nodes, "max-price": max_price, "max-cost": max_cost}
-    words = (
-        [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
-        + ["--hold"] * hold
-        + ["--yes"] * yes
-    )
+    words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    words += [flag for flag, is_on in (("--hold", hold), ("--yes", yes)) if is_on]
     words += [f"--set={var}={value}" for var, value in (vars or {}).items()]
     words += [f"--sweep={var}={_spelled(values)}" for var, values in (sweep or {}).items()]
     words += [

@@ -57,7 +57,8 @@ def profile_files(run: Run, rank: int | None) -> tuple[str, list[Path]]:
     if run.is_sweep and run.record.get("profiler"):
         raise InputError(f"Each trial has a profile of its own. Name one, such as {run.label}.0.")
     if not (kind := run.record.get("profiler")):
-        raise InputError(f"{run.label} was not profiled. Try: hpckit rerun {run.label}{'.0' * run.is_sweep} --profile")
+        one_job = f"{run.label}.0" if run.is_sweep else run.label
+        raise InputError(f"{run.label} was not profiled. Try: hpckit rerun {one_job} --profile")
     files = sorted((run.dir / PROFILE_NAME).glob(f"*{_SUFFIXES[kind]}"), key=lambda path: (len(path.name), path.name))
     if not files:
         why = "It ran no Python, or one with -I or -E, or replaced PYTHONPATH." if run.outcome else "Try again soon."

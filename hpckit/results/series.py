@@ -131,10 +131,10 @@ def as_json(found: Mapping[str, Series]) -> Iterator[str]:
     """The text of {NAME: [[step, value], ...]}, in pieces. A value that is not finite is null."""
     yield "{"
     for index, (name, series) in enumerate(found.items()):
-        yield f"{',' * bool(index)}\n  {json.dumps(name)}: ["
+        yield ("," if index else "") + f"\n  {json.dumps(name)}: ["
         for start in range(0, len(series), 5000):
             part = zip(series.steps[start : start + 5000], series.values[start : start + 5000], strict=True)
             pairs = (f"[{as_number(step)}, {as_number(v) if math.isfinite(v) else 'null'}]" for step, v in part)
-            yield ", " * bool(start) + ", ".join(pairs)
+            yield (", " if start else "") + ", ".join(pairs)
         yield "]"
     yield "}"

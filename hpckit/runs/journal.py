@@ -89,10 +89,9 @@ class Journal:
         if not self._held:
             with self.locked():
                 return self.add(**entry)
+        line = json.dumps({**entry, "round": self.round}, separators=(",", ":")).encode() + b"\n"
         is_torn = self._held.seek(0, 2) > self._offset  # by a node that died in the middle of a line
-        self._held.write(
-            b"\n" * is_torn + json.dumps({**entry, "round": self.round}, separators=(",", ":")).encode() + b"\n"
-        )
+        self._held.write(b"\n" + line if is_torn else line)
         self._held.flush()
         return self._take_in(self._held)
 

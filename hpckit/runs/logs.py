@@ -56,7 +56,7 @@ class RankReader(LogReader):
             self._unfinished = rest if end else self._unfinished + rest
             if len(self._unfinished) > _LONGEST_HELD:  # a log may have no line ends
                 is_own = self._unfinished.startswith(self._label)
-                yield [self._unfinished.removeprefix(self._label)] * is_own
+                yield [self._unfinished.removeprefix(self._label)] if is_own else []
                 self._unfinished = self._label if is_own else b"-"
 
 

@@ -22,9 +22,10 @@ def submit_arrays(run: Run, send: Send, warn: Warn) -> None:
     asked, is_throttled = layout["workers"], not layout["is_shared"] and layout["parallel"] < layout["workers"]
     while sent < layout["workers"]:
         count = min(layout["array_size"], layout["workers"] - sent)
+        tasks = f"0-{count - 1}%{layout['parallel']}" if is_throttled else f"0-{count - 1}"
         try:
             # Each array has a throttle of its own, so they take turns.
-            send(f"0-{count - 1}" + f"%{layout['parallel']}" * is_throttled, run.job_id if is_throttled else None, sent)
+            send(tasks, run.job_id if is_throttled else None, sent)
             sent += count
         except (HpckitError, KeyboardInterrupt) as error:
             may_fit = isinstance(error, InputError) and _TOO_MANY.search(str(error)) and count > 1

@@ -86,7 +86,7 @@ class SlurmScheduler:
         if "comment" not in options:  # some sites give comments a meaning, so the user's own stays as it is
             arguments.append(f"--comment={tag(run)}")
         awaited = ":".join(job_id for other in launch.after for job_id in other.record["job_ids"])
-        if conditions := [f"afterok:{awaited}"] * bool(awaited) + [f"afterany:{earlier}"] * bool(earlier):
+        if conditions := [f"{kind}:{ids}" for kind, ids in (("afterok", awaited), ("afterany", earlier)) if ids]:
             conditions += [str(options["dependency"])] if options.get("dependency") else []
             arguments += [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"]
         sent_to = options.get("clusters") or os.environ.get("SLURM_CLUSTERS")

@@ -48,9 +48,8 @@ def matched_statuses(runs: Sequence[Run], known: Sequence[Job]) -> dict[str, Sta
     for run in runs:
         if tasks := found.get(run.id):
             if missing := sorted({job.id for job in tasks}.difference(run.record["job_ids"]), key=int):
-                adopt(
-                    run, run.record["job_ids"] * run.is_sweep + missing
-                )  # the submit was killed before it recorded them
+                # The submit was killed before it recorded them.
+                adopt(run, run.record["job_ids"] + missing if run.is_sweep else missing)
             statuses[run.id] = _status(run, _as_one(tasks), {job.task for job in tasks})
     return statuses
 

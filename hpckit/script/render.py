@@ -208,7 +208,8 @@ def _values(
 def _text_alarms(texts: Sequence[str]) -> list[str]:
     """What shellcheck takes for a slip, though it is quoted on purpose: typographic quotes, and a leading tilde."""
     has_quotes = any(quote in text for text in texts for quote in "\u201c\u201d\u2033\u2036")
-    return ["SC1111"] * has_quotes + ["SC2088"] * any(text.startswith("~/") for text in texts)
+    has_tilde = any(text.startswith("~/") for text in texts)
+    return [alarm for alarm, is_raised in (("SC1111", has_quotes), ("SC2088", has_tilde)) if is_raised]
 
 
 def _in_order_of_use(env: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -65,5 +65,5 @@ def start_sentinel() -> "subprocess.Popen[bytes] | None":
 
 def srun_inside(job_id: str, cluster: str | None, node: str | None, *options: str) -> list[str]:
     """The start of a command that runs beside the job's own steps, by default on its first node."""
-    where = [f"--clusters={cluster}"] * bool(cluster) + [f"--nodelist={node}"] * bool(node)
+    where = [f"--{option}={value}" for option, value in (("clusters", cluster), ("nodelist", node)) if value]
     return ["srun", f"--jobid={job_id}", "--overlap", "--nodes=1", "--ntasks=1", "--quiet", *where, *options]

@@ -36,7 +36,8 @@ def set_entry(file: Path, section: str, name: str, entry: Mapping[str, str] | No
 
 def _edited(text: str, section: str, name: str, entries: Mapping[str, Any]) -> str:
     lines = text.splitlines(keepends=True)
-    whole = [f"{section}:\n", *(f"  {_flow(key)}: {_flow(value)}\n" for key, value in entries.items())] * bool(entries)
+    body = [f"  {_flow(key)}: {_flow(value)}\n" for key, value in entries.items()]
+    whole = [f"{section}:\n", *body] if body else []
     if not (found := _find(yaml.compose(text, yaml.BaseLoader), section)):
         return "".join([*lines, *whole])
     first, last, node = found

@@ -83,7 +83,7 @@ def _read(name: str, entry: Node, is_server: bool) -> Host:
     if is_server and "ssh" not in entry.value and entry.value.keys() & Cloud._fields:
         raise BadValue(f"`provider` is missing. Write it like `{name}: {{provider: vast, max_price: 0.60}}`.")
     for key in entry.value.keys() - keys:
-        raise BadValue(unknown_key(key, (*keys, *["provider"] * is_server)))
+        raise BadValue(unknown_key(key, (*keys, "provider") if is_server else keys))
     given = {key: values.line(node) for key, node in entry.value.items() if not node.is_null}
     if "ssh" not in given:
         raise BadValue(f"`ssh` is missing. Write it like `{name}: {{ssh: login}}`.")

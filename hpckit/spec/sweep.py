@@ -162,7 +162,8 @@ def _param(name: str, node: Node) -> Param:
     except ValueError:
         raise BadValue(f"the ends of {name}'s range must be numbers.") from None
     if not -1e300 < low < high < 1e300 or (kind == "log_uniform" and low <= 0):
-        raise BadValue(f"{name}'s range must go from low to high{', above 0' * (kind == 'log_uniform')}. Correct it.")
+        bound = ", above 0" if kind == "log_uniform" else ""
+        raise BadValue(f"{name}'s range must go from low to high{bound}. Correct it.")
     return Param(kind, low=low, high=high)
 
 
@@ -224,7 +225,8 @@ def _whole(node: Node, key: str, lowest: int = 1) -> int:
         or float(text) < lowest
         or float(text) % 1
     ):
-        raise BadValue(f"{key}: {shown(text)} is not a whole number{f' of {lowest} or more' * (lowest >= 0)}.")
+        bound = f" of {lowest} or more" if lowest >= 0 else ""
+        raise BadValue(f"{key}: {shown(text)} is not a whole number{bound}.")
     return int(float(text))
 
 

@@ -139,7 +139,10 @@ class Worker:
         is_its_own = own_left <= job_left or slot.started - self.job.began < 10
         # Slurm's clock started a little earlier, and a job that is to be requeued must end before its limit.
         head_start = 5 if self.is_shared else min(60, (limit or 0) / 4)
-        margin = min(2 * KILL_WAIT, warning.before / 2) if warning and restarts else head_start * self.is_terminated
+        if warning and restarts:
+            margin = min(2 * KILL_WAIT, warning.before / 2)
+        else:
+            margin = head_start if self.is_terminated else 0
         if own_left <= margin or job_left <= min(2 * KILL_WAIT, self._notice):
             slot.is_own_limit = is_its_own
             slot.end("TIMEOUT" if is_its_own and not restarts else AGAIN, is_job_ending=self.is_terminated)

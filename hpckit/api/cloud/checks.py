@@ -77,7 +77,7 @@ def point_out_what_is_left(experiment: Experiment, cloud: Cloud, progress: Progr
 
 def show_price(quote: Quote, experiment: Experiment, progress: Progress) -> None:
     first, last, nodes = quote.offers[0], quote.offers[-1], experiment.nodes or 1
-    machine = f"{nodes} nodes of " * (nodes > 1) + describe_offer(first)
+    machine = f"{nodes} nodes of {describe_offer(first)}" if nodes > 1 else describe_offer(first)
     others = f" If that falls through, up to {describe_dollars(last.price)}." if last.price > first.price else ""
     progress.step("price", f"{describe_dollars(first.price)} an hour for {machine}: {first.details}.{others}")
     limit = quote.limit(first)

@@ -166,7 +166,7 @@ class CloudPlanner(Planner):
         terms = f"up to {describe_dollars(price)} an hour, and {describe_dollars(worst)} at worst"
         if price > quoting.ASKS_ABOVE_PRICE or worst > quoting.ASKS_ABOVE_COST:
             limits = f"${quoting.ASKS_ABOVE_PRICE} an hour or ${quoting.ASKS_ABOVE_COST} in all"
-            fix = "agree with -y" + ", or set --max-cost" * (price <= quoting.ASKS_ABOVE_PRICE)
+            fix = "agree with -y" if price > quoting.ASKS_ABOVE_PRICE else "agree with -y, or set --max-cost"
             self._insist(f"Rent for {terms}?", f"This costs {terms}. Above {limits}, {fix}.")
         if any(
             q.cloud.provider == "dstack" and not p.draft.experiment.results for p, q in zip(plans, quotes, strict=True)

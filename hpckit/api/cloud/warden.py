@@ -84,7 +84,8 @@ class Warden:
 
     def _resume(self) -> bool:
         run, runs = self.run, list[Run]()
-        if run.resumes >= (run.experiment.requeue or _RESTARTS_OF_A_SWEEP * run.is_sweep) or self.seconds_left <= 0:
+        most_resumes = run.experiment.requeue or (_RESTARTS_OF_A_SWEEP if run.is_sweep else 0)
+        if run.resumes >= most_resumes or self.seconds_left <= 0:
             return False
         try:
             aboard.install_packages(run.experiment, run.source.folder, self.progress)  # they may have been wiped
