@@ -24,7 +24,7 @@ def cancel(store: Store, runs: Sequence[Run], progress: Progress) -> Statuses:
         if trial.is_rented and not trial.sweep.outcome:
             from hpckit.clouds.tracker import errand_into
 
-            errand_into(trial.sweep, progress).run("hpckit.api.cloud.aboard.cancel_trials", typed=[trial.id])
+            errand_into(trial.sweep, progress).run("hpckit.api.aboard.reporting.cancel_trials", typed=[trial.id])
         else:
             trial.cancel()
     for scheduler, group in groups:

@@ -162,7 +162,7 @@ class Renter:
         errand = machines.errand_to(lease, self.progress)
         gpus = lease.offer.gpus if self.run.experiment.gpu_count else 0
         try:
-            found = errand.run("hpckit.api.cloud.aboard.inspect", gpus=gpus)
+            found = errand.run("hpckit.api.aboard.inspecting.inspect", gpus=gpus)
         except HpckitError as error:
             found = {"fault": str(error) or "hpckit failed on it"}
         if errand.was_interrupted:

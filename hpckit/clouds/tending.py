@@ -76,7 +76,7 @@ class Tender:
     def visit(self) -> Status:
         run, lease, errand = self.run, self.lease, machines.errand_to(self.lease, self.progress)
         cancels = str(os.getuid()) if self.is_cancelled else None
-        report = errand.run("hpckit.api.cloud.aboard.report", cancelled_by=cancels, everything=self.pulls)
+        report = errand.run("hpckit.api.aboard.reporting.report", cancelled_by=cancels, everything=self.pulls)
         if not report:  # its submit was cut off just before the job was to start
             self._note_as_fetched(NOT_SUBMITTED)
             return self._destroy(NOT_SUBMITTED)

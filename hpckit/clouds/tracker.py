@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hpckit import caller
-from hpckit.clouds import machines, tasks
+from hpckit.clouds import dstack_tasks, machines
 from hpckit.clouds.base import BadKey, Machine, Provider
 from hpckit.clouds.choose import open_provider
 from hpckit.clouds.dstack import Dstack
@@ -74,7 +74,7 @@ class CloudTracker:
             open_provider(lease.cloud, lease.source).stop(str(lease.id))
         else:
             errand = machines.errand_to(lease, self.progress)
-            errand.run("hpckit.api.cloud.aboard.report", cancelled_by=str(os.getuid()), everything=False)
+            errand.run("hpckit.api.aboard.reporting.report", cancelled_by=str(os.getuid()), everything=False)
 
     def release(self, runs: Sequence[Run]) -> None:
         raise InputError("A run on a cloud is never held.")
@@ -110,7 +110,7 @@ class CloudTracker:
             self.progress.warn(str(error))
             return tender.visit()  # which needs no key
         if isinstance(provider, Dstack):
-            return tasks.follow(tender.run, lease, provider, machine, self.progress)
+            return dstack_tasks.follow(tender.run, lease, provider, machine, self.progress)
         return tender.tend(provider, machine)
 
     def _machine(self, provider: Provider, lease: Lease) -> Machine | None:

@@ -61,7 +61,7 @@ def test_the_limits_are_the_codes():
         "sweep.MAX_TRIALS units.MAX_TRIALS_ON_A_GPU": "spec",
         "bundle.MAX_FILES": "results",
         "executor.MAX_PICKLED_BYTES": "python",
-        "tasks.LARGEST_PROJECT": "clouds",
+        "dstack_tasks.LARGEST_PROJECT": "clouds",
     }
     real = [
         pkgutil.resolve_name(f"hpckit.{package}.{name}") for names, package in limits.items() for name in names.split()

@@ -1,1 +1,1 @@
-"""What the commands do for a rented machine: at home, and on the machine."""
+"""What the commands do for a rented machine, at home."""

@@ -20,8 +20,8 @@ from hpckit.api.destinations import ready_to_push
 from hpckit.api.drafts import Draft
 from hpckit.api.planning import Planner
 from hpckit.api.plans import Plan
+from hpckit.clouds import dstack_tasks
 from hpckit.clouds import quote as quoting
-from hpckit.clouds import tasks
 from hpckit.clouds.choose import account_keys, cloud_named, open_provider
 from hpckit.clouds.dstack import Dstack
 from hpckit.clouds.gpus import image_for
@@ -194,7 +194,7 @@ class CloudPlanner(Planner):
         files.withhold(account_keys(draft.source).values())
         if quote.cloud.provider == "dstack":
             with tempfile.TemporaryDirectory() as scratch:
-                tasks.pack_project(files, Path(scratch, "project.tgz"))
+                dstack_tasks.pack_project(files, Path(scratch, "project.tgz"))
         elif not self.options.dry_run:
             agree_to_send([state[0] for state in (files.code | files.data).values()], quote.cloud.name, self.progress)
         return files

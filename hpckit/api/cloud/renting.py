@@ -13,7 +13,7 @@ from hpckit import interrupts
 from hpckit.api.cloud.planning import Renting
 from hpckit.api.plans import Plan
 from hpckit.api.submitting import new_run
-from hpckit.clouds import machines, tasks
+from hpckit.clouds import dstack_tasks, machines
 from hpckit.clouds.base import Unclear
 from hpckit.clouds.dstack import Dstack
 from hpckit.clouds.ledger import Lease, Ledger
@@ -82,7 +82,7 @@ def _over_ssh(plan: Plan, renting: Renting, renter: Renter) -> None:
 
     errand.listeners["ready"] = let_it_start
     try:
-        errand.run("hpckit.api.cloud.aboard.launch", job=_job(plan, renting, run, lease))
+        errand.run("hpckit.api.aboard.launching.launch", job=_job(plan, renting, run, lease))
     except Unreachable:
         if lease.phase == "launched":
             raise Unconfirmed(f"The connection was lost as {run.label} was starting. `hpckit ps` finds out.") from None
@@ -106,12 +106,12 @@ def _as_a_task(plan: Plan, renting: Renting, renter: Renter) -> None:
     assert isinstance(dstack, Dstack)
     dstack.variables |= plan.launch.secrets
     with tempfile.TemporaryDirectory() as folder:
-        tasks.pack_project(renting.files, Path(folder, "project.tgz"))
+        dstack_tasks.pack_project(renting.files, Path(folder, "project.tgz"))
 
         def write_task(lease: Lease) -> str:
             lease.id, lease.phase = lease.label, "launched"  # dstack starts the job by itself
             job = _job(plan, renting, run, lease)
-            return tasks.write_task(Path(folder), lease, quote, job, plan.launch.secrets)
+            return dstack_tasks.write_task(Path(folder), lease, quote, job, plan.launch.secrets)
 
         lease = renter.order(quote.offers[0], write_task)
     while True:

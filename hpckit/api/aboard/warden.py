@@ -10,7 +10,8 @@ from pathlib import Path
 
 from hpckit import locks
 from hpckit.api import pushing, submitting, tracking
-from hpckit.api.cloud import aboard
+from hpckit.api.aboard.image import install_packages
+from hpckit.api.aboard.state import seconds_used, secrets_file, the_run
 from hpckit.api.plans import Options
 from hpckit.api.repeating import plan_rerun
 from hpckit.clouds.quote import LONGEST_PUSH
@@ -45,7 +46,7 @@ class Warden:
 
     @property
     def seconds_left(self) -> float:
-        return float(self.job["limit"] - (aboard.seconds_used(self.root) or time.monotonic() - self._begun))
+        return float(self.job["limit"] - (seconds_used(self.root) or time.monotonic() - self._begun))
 
     def look(self) -> Status | None:
         """The last status, once the job is over for good."""
@@ -88,7 +89,7 @@ class Warden:
         if run.resumes >= most_resumes or self.seconds_left <= 0:
             return False
         try:
-            aboard.install_packages(run.experiment, run.source.folder, self.progress)  # they may have been wiped
+            install_packages(run.experiment, run.source.folder, self.progress)  # they may have been wiped
             options = Options(check=False, profiler=run.record["profiler"])
             plan = plan_rerun(run.id, Overrides(), options, True, False, self.progress)
             self._say("the machine was stopped, and the job goes on in its folder.")
@@ -109,7 +110,7 @@ class Warden:
                 (self.root / "left-behind").touch()
             elif is_first_try and self._push(status):
                 (self.root / "safe").touch()
-        aboard.secrets_file(self.root, self.job).unlink(missing_ok=True)
+        secrets_file(self.root, self.job).unlink(missing_ok=True)
         ended.rename(self.root / "done")
 
     def _gather(self) -> bool:
@@ -170,12 +171,12 @@ def main() -> None:
     with locks.exclusive(store.root / "warden.lock", lambda: None):
         if (store.root / "done").exists():
             return
-        if not (run := aboard.the_run(store)):  # its launch was cut off, so the guard may destroy the machine
+        if not (run := the_run(store)):  # its launch was cut off, so the guard may destroy the machine
             (store.root / "keep").unlink(missing_ok=True)
             return
         warden = Warden(store, run)
         with suppress(FileNotFoundError):
-            os.environ.update(json.loads(aboard.secrets_file(store.root, warden.job).read_bytes()))
+            os.environ.update(json.loads(secrets_file(store.root, warden.job).read_bytes()))
         status = Status(**json.loads(ended.read_bytes())) if (ended := store.root / "ended").exists() else None
         while not status and not (status := warden.look()):
             time.sleep(0.5)

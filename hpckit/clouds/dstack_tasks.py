@@ -74,7 +74,7 @@ def write_task(folder: Path, lease: Lease, quote: Quote, job: Mapping[str, Any],
         "env": list(secrets),
         "commands": [
             f"({unpack}) <hpckit.bin >setup.log || cat setup.log",
-            f"HPCKIT_STORAGE={root} exec {python} -I -X utf8 -m hpckit.api.cloud.task",
+            f"HPCKIT_STORAGE={root} exec {python} -I -X utf8 -m hpckit.api.aboard.dstack_task",
         ],
         "resources": Dstack.resources(quote.wish._replace(gpu=gpu)),
         "max_duration": f"{lease.limit}s",

@@ -11,9 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from hpckit.api import tracking
-from hpckit.api.cloud import aboard
-from hpckit.api.cloud.warden import Warden
-from hpckit.clouds.tasks import LAST_LINE
+from hpckit.api.aboard.inspecting import gpu_fault
+from hpckit.api.aboard.launching import start_job
+from hpckit.api.aboard.warden import Warden
+from hpckit.clouds.dstack_tasks import LAST_LINE
 from hpckit.errors import HpckitError
 from hpckit.progress import Lines
 from hpckit.runs.logs import LogReader
@@ -39,11 +40,11 @@ def _run(job: dict[str, Any]) -> int:
     store, progress, begun = tracking.open_store(), Lines(), time.monotonic()
     experiment = _on_this_node(Experiment.from_json(job["record"]["experiment"]))
     job["record"]["experiment"] = experiment.to_json()
-    if fault := aboard.gpu_fault(experiment.gpu_count, progress):
+    if fault := gpu_fault(experiment.gpu_count, progress):
         raise HpckitError(f"The machine is of no use: {fault}.")
     (project := store.root / "project").mkdir()
     subprocess.run(["tar", "--no-same-owner", "-xzf", store.root / "project.tgz"], cwd=project, check=True)
-    warden = Warden(store, aboard.start_job(job, project / job["subfolder"], progress))
+    warden = Warden(store, start_job(job, project / job["subfolder"], progress))
     warden.job["limit"] -= time.monotonic() - begun  # dstack counts the set-up too
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: (store.root / "cancelled").touch())

@@ -1,0 +1,63 @@
+"""Starting the machine's one job, under the local scheduler."""
+
+import base64
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hpckit import caller, locks
+from hpckit.api import submitting, tracking
+from hpckit.api.aboard.home import Home
+from hpckit.api.aboard.image import install_packages
+from hpckit.api.aboard.state import secrets_file, summon_warden
+from hpckit.api.drafts import Draft
+from hpckit.api.planning import Planner
+from hpckit.api.plans import Options
+from hpckit.files import write_atomically
+from hpckit.progress import Progress
+from hpckit.runs.run import Run
+from hpckit.spec.config import valid_config
+from hpckit.spec.experiment import LOCAL, Experiment
+from hpckit.spec.load import Overrides
+from hpckit.spec.problems import Problems
+from hpckit.spec.project import Source
+from hpckit.spec.site import Site
+
+
+def launch(job: Mapping[str, Any]) -> None:
+    """In the copy of the experiment's folder."""
+    assert caller.current
+    root = tracking.open_store().root
+    with locks.exclusive(root / "launch.lock", lambda: None):
+        try:
+            start_job(job, Path.cwd(), Home())
+        finally:
+            if (root / "keep").exists():  # the job may have started, even if the connection was lost meanwhile
+                write_atomically(secrets_file(root, job), json.dumps(caller.current.secrets), 0o600)
+                summon_warden(root)
+
+
+def start_job(job: Mapping[str, Any], folder: Path, progress: Progress) -> Run:
+    """The run has the same id here as at home."""
+    config, home, runs = valid_config(), job["record"], list[Run]()
+    experiment = replace(Experiment.from_json(home["experiment"]), partition=LOCAL)
+    project = Path(os.path.normpath(folder / os.path.relpath(".", job["subfolder"])))
+    source = Source(project, folder, home["file"] and folder / os.path.basename(home["file"]))
+    install_packages(experiment, folder, progress)
+    planner = Planner(config, Options(check=job["checks"], profiler=home["profiler"]), Problems(), progress)
+    draft = Draft(experiment, source, Site(), Overrides())
+    plan = planner.plan_session(draft, home["session"]) if home["session"] else planner.plan([draft])[0]
+    files = {name: base64.b64decode(content) for name, content in job["files"].items()}
+    write_atomically(config.storage / "counters" / home["name"], str(int(job["id"].rpartition("-")[2]) - 1))
+    write_atomically(config.storage / "job.json", json.dumps({**job, "launched": time.time()}))
+    if caller.current:
+        caller.current.ask("ready")
+    (config.storage / "keep").touch()
+    submitting.submit(
+        [plan._replace(identity=(home["uuid"], home["created"]), attachments=files)], runs.append, progress
+    )
+    return runs[0]
