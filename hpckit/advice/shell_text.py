@@ -22,6 +22,7 @@ def check_text(experiment: Experiment, problems: Problems, warn: Warn) -> None:
             fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
             warn(f"${{{name}}} is not a var, so the program gets it as text. {fix}")
     _point_out_layout(experiment, warn)
+    _point_out_own_ranks(experiment, warn)
     for key, text in (("prepare", experiment.prepare), ("setup", experiment.setup), ("run", experiment.run)):
         if isinstance(text, str):
             if "\xa0" in text:
@@ -47,4 +48,18 @@ def _point_out_layout(experiment: Experiment, warn: Warn) -> None:
         warn(
             "Slurm ends the tasks of your own srun with TERM as preemption begins, and `warn.signal` may kill them. "
             "With `launcher: srun` or `launcher: torchrun` instead, they get time to save."
+        )
+
+
+def _point_out_own_ranks(experiment: Experiment, warn: Warn) -> None:
+    """A number that is written into the user's own torchrun does not follow `--gpu`."""
+    uncommented = re.sub(r"(?m)(^|\s)#.*", "", experiment.command_text)
+    given, gpus = re.findall(r"--nproc[-_]per[-_]node[= ]+(\S+)", uncommented), experiment.gpu_count
+    if not gpus or len(given) != 1:  # several commands may share the GPUs out
+        return
+    ranks = given[0].strip("\"'")
+    if re.fullmatch("[0-9]{1,4}", ranks) and int(ranks) != gpus:
+        warn(
+            f"The command starts {plural(int(ranks), 'rank')} on a node, and the job has {plural(gpus, 'GPU')} there. "
+            "For one rank on each GPU, write --nproc_per_node=gpu."
         )

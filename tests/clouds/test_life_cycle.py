@@ -24,8 +24,9 @@ print("step=2 loss=1.5")
 def test_a_run_goes_out_and_comes_home(user, cloud):
     user.write({"train.py": TRAIN, "data/in.txt": "sent", ".env": "MY_TOKEN=the-jobs-secret\n", "notes.txt": KEY})
     keys = "secrets: [MY_TOKEN]\nprepare: printf made-on-${HOSTNAME:0:3} >data/made.txt\nmetric: loss\nqos: high\n"
-    user.write({"exp.yaml": f"name: job\ngpus: rtx4090\nrun: python train.py\n{keys}"})
+    user.write({"exp.yaml": f"name: job\ngpus: rtx4090\nrun: python train.py\nenv: {{OUT: ~/out}}\n{keys}"})
     done = user.hpckit("submit", "-p", cloud.name)
+    assert done.stderr.count("In OUT, `~/` stays as text") == 1
     assert "at worst, as it ends within 7 hours. A kept disk costs $" in done.stderr
     assert f"Not used on {cloud.name}: qos." in done.stderr
     assert f"on {cloud.name}: 1 rtx4090 GPU, 6 hours." in done.stdout

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from hpckit.advice.shell_text import check_text
 from hpckit.errors import InputError
 from hpckit.runs.logs import RankReader
 from hpckit.script.directives import as_directives, options_for
@@ -83,6 +84,28 @@ def test_mistakes(load, text, line, said):
         load(text)
     assert f"exp.yaml:{line}: " in str(raised.value)
     assert said in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("run: torchrun --nproc_per_node=8 t.py\ngpus: 1", "starts 8 ranks on a node, and the job has 1 GPU there"),
+        ("run: [torchrun, --nproc-per-node, 1, t.py]\ngpus: h100:8", "starts 1 rank on a node, and the job has 8 GPUs"),
+        ("run: |\n  # torchrun --nproc_per_node 1\n  torchrun --nproc_per_node '4' t.py\ngpus: 2", "starts 4 ranks"),
+        ("run: torchrun --nproc_per_node=8 t.py\ngpus: 8", None),
+        ("run: torchrun --nproc_per_node=8 t.py", None),
+        ("run: torchrun --nproc_per_node=gpu t.py\ngpus: 8", None),
+        ("run: torchrun --nproc_per_node=$N t.py\ngpus: 8", None),
+        ("run: torchrun --nproc_per_node=1 a.py & torchrun --nproc_per_node=1 b.py\ngpus: 2", None),
+        ("launcher: torchrun\ngpus: 8\ncpus: 2", "8 ranks will share 2 CPUs"),
+        ("launcher: torchrun\ngpus: 2\nprocs: 4", "one rank for each GPU, 2 on a node"),
+        ("run: srun python t.py\nrequeue: 3", "your own srun"),
+    ],
+)
+def test_ranks_that_do_not_fit_are_pointed_out(load, text, said):
+    notes = []
+    check_text(load(text), Problems(), notes.append)
+    assert [said in note for note in notes] == ([True] if said else [])
 
 
 def test_a_ranks_line_is_given_once_it_is_whole(tmp_path):
