@@ -21,7 +21,7 @@ for index in range(int(__import__("sys").argv[1]) if torch.version.cuda else 0):
     ones = torch.ones(256, 256, device=f"cuda:{index}")
     assert (ones @ ones).sum().item() == 256**3, "a wrong sum"
 """
-_PATIENCE = 300
+_PATIENCE = 300  # seconds
 
 
 def inspect(gpus: int) -> dict[str, Any]:
