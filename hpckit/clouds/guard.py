@@ -36,7 +36,9 @@ def end(url: str, own: str, destroys: bool, has_volume: bool) -> bool:
         return call(f"{url}/graphql", "POST", {"query": f'mutation{{pod{verb}(input:{{podId:"{pod}"}}){fields}}}'})
 
     def tool(verb: str) -> bool:
-        return not subprocess.call(f"timeout 60 runpodctl {verb} pod $RUNPOD_POD_ID", shell=True)
+        with suppress(OSError, subprocess.TimeoutExpired):  # not every image has it
+            return not subprocess.call(["runpodctl", verb, "pod", pod], timeout=60)
+        return False
 
     # RunPod does not say which of these a pod's own key may do. A network volume outlives its pod.
     if (destroys or has_volume) and (call(own, "DELETE") or ask("Terminate") or tool("remove")):
