@@ -53,11 +53,14 @@ def _point_out_layout(experiment: Experiment, warn: Warn) -> None:
 
 def _point_out_own_ranks(experiment: Experiment, warn: Warn) -> None:
     """A number that is written into the user's own torchrun does not follow `--gpu`."""
+    gpus = experiment.gpu_count
+    if not gpus or experiment.launcher or "--nproc" not in experiment.command_text:
+        return  # most submits need not compile the patterns below
     uncommented = re.sub(r"(?m)(^|\s)#.*", "", experiment.command_text)
-    given, gpus = re.findall(r"--nproc[-_]per[-_]node[= ]+(\S+)", uncommented), experiment.gpu_count
+    given = re.findall(r"--nproc[-_]per[-_]node[= ]+(\S+)", uncommented)
     launches = re.findall(r"(?<!\S)(?:torchrun|torch\.distributed\.\w+|deepspeed|accelerate|mpirun)\s", uncommented)
     shared_out = re.search(r"CUDA_VISIBLE_DEVICES|--ntasks(?!-per-node[= ]1\b)|\s&(?:\s|$)", uncommented)
-    if not gpus or experiment.launcher or len(given) != 1 or len(launches) != 1 or shared_out:
+    if len(given) != 1 or len(launches) != 1 or shared_out:
         return  # this may not be the only command that uses the GPUs
     ranks = given[0].strip("\"'")
     if re.fullmatch("[0-9]{1,4}", ranks) and int(ranks) != gpus:
