@@ -63,6 +63,7 @@ class Site:
             "GIT_AUTHOR_NAME": "A",
             "GIT_COMMITTER_NAME": "A",
             "EMAIL": "a@example.org",
+            "OMP_WAIT_POLICY": "PASSIVE",  # torch's idle threads would spin, and take the cores from other tests
         } | ({"SLURM_CONF": str(slurm_conf)} if slurm_conf else {})
         self.own(root)
 
