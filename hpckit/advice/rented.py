@@ -14,6 +14,9 @@ def explain_rented(subject: Subject) -> Explanation | None:
         return Explanation(
             "outbid", f"{label} was outbid.", f"set `requeue`, or a higher `bid`, then: {subject.resubmit()}"
         )
+    if subject.job.reason == "AnotherNodeFailed" and subject.run and (rental := subject.run.record["rental"]):
+        advice = f"read each node's log, starting with: dstack logs {rental['label']} --job 1"
+        return Explanation("failed", f"{label} failed on another node. Its log here is the first node's.", advice)
     known = {
         "ResultsOnDisk": ("results_on_disk", "is on a machine that has stopped, and keeps its results.", give_up),
         "ResultsOnVolume": (

@@ -18,6 +18,7 @@ from hpckit.clouds.http import plain
 from hpckit.files import short_hash
 from hpckit.spec.clouds import Cloud
 
+ANOTHER_NODE_FAILED = "another_node_failed"  # beside dstack's own reasons for an end
 _PATIENCE = 180  # seconds
 _STATES: dict[str, Any] = {"running": "running", "terminating": "running"}
 _STATES |= dict.fromkeys(("terminated", "failed", "done"), "ended")
@@ -158,5 +159,9 @@ def _offer(given: dict[str, Any]) -> Offer:
 def _machine(run: dict[str, Any]) -> Machine:
     job, name = run.get("latest_job_submission") or {}, run["run_spec"]["run_name"]
     price, reason = (job.get("job_provisioning_data") or {}).get("price"), run.get("termination_reason") or ""
-    reason = reason if reason.endswith("_by_user") else job.get("termination_reason") or ""
+    of_first_node = job.get("termination_reason") or ""
+    if reason == "job_failed" and of_first_node in ("done_by_runner", "terminated_by_server"):
+        reason = ANOTHER_NODE_FAILED
+    elif not reason.endswith("_by_user"):
+        reason = of_first_node
     return Machine(name, name, _STATES.get(run["status"], "starting"), None, reason, price)

@@ -12,7 +12,7 @@ import yaml
 
 from hpckit.clouds import gpus, homecoming, machines
 from hpckit.clouds.base import Machine
-from hpckit.clouds.dstack import Dstack
+from hpckit.clouds.dstack import ANOTHER_NODE_FAILED, Dstack
 from hpckit.clouds.ledger import Lease, Ledger
 from hpckit.clouds.quote import Quote
 from hpckit.errors import InputError
@@ -32,6 +32,7 @@ _ENDINGS = {
     "interrupted_by_no_capacity": ("PREEMPTED", "Outbid"),
     "max_duration_exceeded": ("TIMEOUT", "RentalLimit"),
     "instance_unreachable": ("NODE_FAIL", "MachineGone"),
+    ANOTHER_NODE_FAILED: ("FAILED", "AnotherNodeFailed"),
     **dict.fromkeys(("stopped_by_user", "aborted_by_user"), ("CANCELLED", None)),
 }
 
@@ -104,11 +105,20 @@ def follow(run: Run, lease: Lease, dstack: Dstack, machine: Machine | None, prog
     state, reason = _ENDINGS.get(machine.message, ("FAILED", None)) if machine else ("NODE_FAIL", "MachineGone")
     restored = homecoming.restore(run, lease, progress)
     status = reported or restored or status._replace(state=state, reason=reason, ended=int(lease.stopped))
+    if machine and _is_overruled(status, machine.message):
+        status = status._replace(state=state, reason=reason, exit_code=None, cause=None)
     if not restored and status.started:
         progress.warn(f"Of {run.label}, only the log is left: nothing was pushed, and dstack keeps no disk.")
     lease.status = (status := status._replace(nodes=lease.name))._asdict()
     machines.close(ledger, lease, lease.stopped)
     return status
+
+
+def _is_overruled(status: Status, ending: str) -> bool:
+    """The first node takes any signal from dstack for a cancel, and does not see how the other nodes end."""
+    if status.state == "CANCELLED":
+        return ending in _ENDINGS and _ENDINGS[ending][0] != "CANCELLED"
+    return status.state == "COMPLETED" and ending == ANOTHER_NODE_FAILED
 
 
 def _copy_log(run: Run, lease: Lease, dstack: Dstack) -> Status | None:

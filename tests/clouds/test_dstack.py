@@ -42,12 +42,41 @@ def test_a_cancel_says_what_it_may_lose(user, dstack):
 def test_torchrun_spans_its_nodes(user, dstack):
     dstack.python = "torch"
     script = "import torch, torch.distributed as d\nd.init_process_group('gloo')\nd.all_reduce(t := torch.ones(1))\n"
-    user.write({"sum.py": script + "print('sum', t.item())\n"})
+    user.write({"sum.py": script + "print('sum', t.item())\nd.destroy_process_group()\n"})
     run = submit(user, dstack, "nodes: 2\ngpus: 1\nlauncher: torchrun\nrun: python sum.py\n", "-y")
     done = user.hpckit("wait")
     assert "only the log is left" in done.stderr
     assert "sum 2.0" in Path(run["log"]).read_text()
     assert user.show(run)["rental"]["price_per_hour"] == 1.4
+
+
+@pytest.mark.parametrize("results", ["", "results: {push: ada/r}\n"])
+def test_a_failure_on_another_node_fails_the_run(user, dstack, results):
+    dstack.python = "torch"
+    command = "run: test $RANK = 0 && sleep 999\n"
+    run = submit(user, dstack, f"nodes: 2\ngpus: 1\nlauncher: torchrun\n{command}{results}", "-y")
+    assert user.json("wait", code=1)[0]["state"] == "FAILED"
+    assert (user.show(run)["state"], user.show(run)["reason"]) == ("FAILED", "AnotherNodeFailed")
+    assert f"dstack logs {dstack.task['name']} --job 1" in user.hpckit("why").stdout
+
+
+@pytest.mark.parametrize(
+    ("own", "of_run", "of_first_node", "state"),
+    [
+        ("COMPLETED", "job_failed", "done_by_runner", "FAILED"),
+        ("COMPLETED", "job_failed", "max_duration_exceeded", "COMPLETED"),
+        ("CANCELLED", "job_failed", "max_duration_exceeded", "TIMEOUT"),
+        ("CANCELLED", "stopped_by_user", "terminated_by_user", "CANCELLED"),
+    ],
+)
+def test_dstack_knows_better_why_it_ended_a_task(user, dstack, own, of_run, of_first_node, state):
+    job = {"termination_reason": of_first_node}
+    dstack.ending = {"status": "failed", "termination_reason": of_run, "latest_job_submission": job}
+    submit(user, dstack, QUICK if own == "COMPLETED" else WAITS, "-y")
+    if own == "CANCELLED":
+        until(lambda: "begun" in user.hpckit("logs").stdout)
+        (dstack.tasks[dstack.task["name"]][0].workspace / "interrupt").touch()
+    assert user.json("wait", code=int(state != "COMPLETED"))[0]["state"] == state
 
 
 def test_what_dstack_cannot_do_is_said_first(user, dstack):

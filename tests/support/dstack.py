@@ -16,6 +16,11 @@ code, text = json.load(urllib.request.urlopen("{url}", asked))
 print(text)
 sys.exit(code)
 """
+TASK = """cd {folder}
+(until [ -e /workspace/interrupt ]; do sleep 0.2; done; kill -INT "$(cat /workspace/pid)") &
+(echo $BASHPID >/workspace/pid; {commands})
+echo $? >/workspace/code; mv /workspace/code /workspace/exit; sleep 999
+"""
 
 
 class Dstack(Provider):
@@ -24,6 +29,7 @@ class Dstack(Provider):
     def __init__(self, folder):
         super().__init__(folder)
         self.env, self.tasks, self.stopped = {"DSTACK_TOKEN": "a-token-of-dstack"}, {}, set()
+        self.ending = None  # what to say of a task that has ended, in place of what its exit codes mean
 
     def answer(self, method, url, key, body):
         words, folder, variables = body
@@ -43,12 +49,25 @@ class Dstack(Provider):
         elif words[0] == "run" and variables.get("DSTACK_PROJECT"):
             return 200, [1, f"Run {words[2]} not found"]
         elif words[0] == "run":
-            codes = [box.workspace / "exit" for box in self.tasks[words[2]]]
-            status = "done" if all(code.exists() for code in codes) else "running"
-            run = {"run_spec": {"run_name": words[2]}, "status": status}
+            run = {"run_spec": {"run_name": words[2]}} | self._state(self.tasks[words[2]])
             run |= {"status": "terminated", "termination_reason": "stopped_by_user"} if words[2] in self.stopped else {}
             return 200, [0, json.dumps(run)]
         return 200, [0, "NAME NODES\npool 0..2"]
+
+    def _state(self, boxes):
+        """One node's failure interrupts the rest. The job that is shown is the first node's."""
+        codes = [int(file.read_text()) if (file := box.workspace / "exit").exists() else None for box in boxes]
+        for box, code in zip(boxes, codes, strict=True):
+            if any(codes) and code is None:
+                (box.workspace / "interrupt").touch()
+        if self.ending and None not in codes:
+            return self.ending
+        if None in codes or not any(codes):
+            return {"status": "running" if None in codes else "done"}
+        first = "container_exited_with_error" if codes[0] else "done_by_runner"
+        first = "terminated_by_server" if (boxes[0].workspace / "interrupt").exists() else first
+        job = {"termination_reason": first}
+        return {"status": "failed", "termination_reason": "job_failed", "latest_job_submission": job}
 
     def _apply(self, folder, task, variables):
         self.task, boxes = task, self.tasks.setdefault(task["name"], [])
@@ -59,7 +78,7 @@ class Dstack(Provider):
                 shutil.copy(folder / source, box.folder / target.lstrip("/"))
             given = {name: variables[name] for name in task["env"]} | self.variables
             given |= {"DSTACK_NODE_RANK": str(rank), "DSTACK_MASTER_NODE_IP": "127.0.0.1", "SHELL": "/bin/bash"}
-            command = f"cd {task['working_dir']}; ({' && '.join(task['commands'])}); touch /workspace/exit; sleep 999"
+            command = TASK.format(folder=task["working_dir"], commands=" && ".join(task["commands"]))
             box.start(command, given, self.ports, beside=boxes[0] if boxes else None)
             boxes.append(box)
 
