@@ -128,16 +128,21 @@ class RemoteCaller(Caller):
 
     def _receive_project(self, files: FileManifest, ui: Progress) -> None:
         from hpckit.core.status import open_store
+        from hpckit.snapshot import git_copy
         from hpckit.util import locks
 
-        open_store(self).create()
+        store = open_store(self)
+        store.create()
         waiting = "waiting for another command that uses this project"
         self._project_lock.enter_context(locks.exclusive(self._copy.lock, lambda: ui.status(waiting)))
         plan = self._copy.compare(files)
         if self.call.wants_new_files:
             plan.made_there = self._copy.made_here()
+        plan.needs_git = bool(files["git"] and not git_copy.is_stored(store.root, files["git"]))
         self.channel.send(plan)
         announced = self.receive(messages.WillSend)
+        if files["git"] and announced.git:
+            git_copy.save(store.root, files["git"], announced.git)
         self._copy.expect(announced.paths, announced.pruned)
         sent = self.receive(messages.Sent)
         self._copy.received(sent.paths, sent.alike)

@@ -12,8 +12,9 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
+from support import images  # noqa: E402
 from support.laptop import Laptop  # noqa: E402
-from support.minicluster import MiniCluster  # noqa: E402
+from support.minicluster import MiniCluster, free_ports  # noqa: E402
 from support.server import Server  # noqa: E402
 from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
 
@@ -134,6 +135,38 @@ def conda_tools():
             shutil.copy(micromamba, prefix / "micromamba")
             (prefix / "has-all-three").touch()
     return {"conda": prefix / "bin/conda", "mamba": prefix / "bin/mamba", "micromamba": prefix / "micromamba"}
+
+
+@pytest.fixture(scope="session")
+def forge_tools():
+    """A folder with real Apptainer and pixi, and with image.sif and image.sqsh. It is kept beside the tests' venv."""
+    need(micromamba := shutil.which("micromamba"), "micromamba on PATH")
+    need(os.path.exists("/usr/lib/python3.11"), "Debian 12, whose programs make the test image")
+    folder = Path(sys.prefix, "forge")
+    with open(Path(sys.prefix, "forge.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "image.sif").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            create = [micromamba, "create", "-qy", "--always-copy", "-p", folder / "env", "-c", "conda-forge"]
+            subprocess.run([*create, "apptainer", "pixi"], check=True, capture_output=True)
+            (folder / "bin").mkdir()
+            for name in ("apptainer", "pixi", "mksquashfs", "unsquashfs", "squashfuse_ll"):
+                (folder / "bin" / name).symlink_to(folder / "env/bin" / name)
+            with tempfile.TemporaryDirectory() as root:
+                os.chmod(root, 0o755)
+                subprocess.run(["tar", "-xC", root], input=images.layer(), check=True)
+                tools = os.environ | {"PATH": f"{folder}/bin:/usr/bin:/bin"}
+                for make in (["mksquashfs", root, "image.sqsh"], ["apptainer", "build", "image.sif", root]):
+                    subprocess.run(make, cwd=folder, env=tools, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def registry(tmp_path):
+    need(shutil.which("docker-registry"), "Debian's docker-registry")
+    registry = images.Registry(tmp_path, free_ports())
+    yield registry
+    registry.close()
 
 
 @pytest.fixture

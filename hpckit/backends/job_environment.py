@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from hpckit.slurm.commands import without_slurm_variables
 from hpckit.util.patterns import lazy_pattern
 
-# These describe the submitting shell's own job, terminal or GPUs, and would be wrong in the new job.
+# These describe the submitting shell's own job, terminal, repository or GPUs, and would be wrong in the new job.
 _ALWAYS_STALE = lazy_pattern(
     r"HPCKIT_(RUN|STOP|DONE|RANK|LOCAL|AFTER)_\w+|HPCKIT_RESUME|TMUX(_PANE)?"
-    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY)"
 )
 _STALE_INSIDE_A_JOB = lazy_pattern(
     r"TMPDIR|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(PMIX?|OMPI_COMM|TORCHELASTIC)_\w+"

@@ -74,6 +74,12 @@ def notes(experiment: Experiment, source: Source, listing: Listing, program: Pro
             "The command installs the job's copy of the project into an environment that remains after the job. "
             "Install the project once by hand instead."
         )
+    tool = re.search(r"\b(uv|pixi) run\b", "" if experiment.environment_key else experiment.command_text)
+    if tool and (tool[1] == "pixi" or not os.path.isdir(source.project / ".venv")):
+        key = "conda: pixi.toml" if tool[1] == "pixi" else "venv: uv.lock"
+        yield f"`{tool[0]}` installs all packages into each run, and needs internet. To build them once, add `{key}`."
+    if tool := re.search(r"\b(apptainer|singularity) (exec|run)\b", experiment.command_text):
+        yield f"`{tool[0]}` does not see the job's data or its folder. Name the image under `container` instead."
     _, live = _editable_installs(experiment, source, listing)
     if live:
         yield f"Editable installs outside the frozen code stay live, so the job sees later edits to {listed(live)}."

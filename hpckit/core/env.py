@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpckit.backends.request import JobRequest
-from hpckit.core.submit.assets import build_options
+from hpckit.core.submit.build_options import build_options
 from hpckit.core.submit.requests import load_experiment
 from hpckit.environments.builder import Builder
 from hpckit.environments.cache import BuiltEnv, EnvCache
@@ -17,7 +17,7 @@ from hpckit.runs.store import Store
 from hpckit.script.prepared import AssetPaths
 from hpckit.script.render import render_in_environment
 from hpckit.spec.config import Config, site_settings, valid_config
-from hpckit.spec.env_files import SHIPPED, is_venv_file
+from hpckit.spec.env_files import SHIPPED, EnvSpec, is_pixi_file, is_venv_file
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides, apply
 from hpckit.spec.problems import Problems
@@ -36,7 +36,7 @@ def lock(request: EnvRequest, progress: Progress) -> Path:
     _, _, builder = _open(typed, overrides, progress, must_build=True)
     path = builder.relock() if builder else None
     if not path:
-        raise InputError(f"{typed}: only a conda environment file is locked here. For pip's or uv's, use `uv lock`.")
+        raise InputError(f"{typed}: hpckit locks only an environment.yml or an image. Use `uv lock` or `pixi lock`.")
     return path
 
 
@@ -90,7 +90,7 @@ def _open(
 
 
 def _is_environment(typed: str) -> bool:
-    if typed in SHIPPED or is_venv_file(typed):
+    if typed in SHIPPED or is_venv_file(typed) or is_pixi_file(typed):
         return True
     if not Path(typed).is_file():
         return False
@@ -106,9 +106,9 @@ def _job_for_environment(typed: str, overrides: Overrides, progress: Progress) -
     config, problems, source = valid_config(progress.caller), Problems(), locate(Path.cwd())
     value = typed if typed in SHIPPED else str(Path(typed).absolute())
     if is_venv_file(typed):
-        experiment = Experiment(Path(typed).stem, "", venv=value)
+        experiment = Experiment(Path(typed).stem, "", venv=EnvSpec(value))
     else:
-        experiment = Experiment(Path(typed).stem, "", conda=value)
+        experiment = Experiment(Path(typed).stem, "", conda=EnvSpec(value))
     job = JobRequest(
         apply(experiment, overrides, problems),
         source,

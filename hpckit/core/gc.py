@@ -20,6 +20,7 @@ from hpckit.runs.kinds import SCRIPT_NAME
 from hpckit.runs.record import Assets
 from hpckit.runs.run import Run
 from hpckit.runs.store import Store, split_id
+from hpckit.snapshot.git_copy import stored_folder
 from hpckit.snapshot.outputs import load_manifest
 from hpckit.spec.config import valid_config
 from hpckit.spec.experiment import resolve_path
@@ -94,15 +95,16 @@ class _Survey:
             self._need(assets, f"prepared in {file.parent.parent}")
         for run, status in runs_and_steps(store, progress):
             unseen.discard(run.id)
-            if code := run.code_dir:
+            code = _code_folders(run)
+            for folder in code:
                 use = (status.ended or run.record["created"], run.id)
-                self.code_used[code] = max(use, self.code_used.get(code, use))
+                self.code_used[folder] = max(use, self.code_used.get(folder, use))
             reason = f"needed to resume {run.id}" if status.finished else f"needed by {run.id}"
             is_needed = not status.finished or (
                 status.state != State.COMPLETED and code and run.supports(Feature.SHARED_STORAGE)
             )
             if is_needed:
-                self.needed |= {code: reason} if code else {}
+                self.needed |= dict.fromkeys(code, reason)
                 self._need(run.record.get("provisions"), reason)
                 self._need_named_envs(run, reason)
             if run.record["code"] and (is_needed or run.record["code"].get("stored")):  # empty files have no size
@@ -158,7 +160,7 @@ class _Survey:
 
     def items(self) -> Iterator[Stored]:
         root, env_cache = self.store.root, EnvCache(self.store.root)
-        for folder in sorted(root.glob("code/*")):
+        for folder in (*sorted(root.glob("code/*")), *sorted(root.glob("git/*"))):
             used, name = self.code_used.get(folder, (folder.stat().st_mtime, folder.name))
             yield self._item("code", name, folder, _unshared_size(folder), used)
         yield from self._data()
@@ -172,7 +174,7 @@ class _Survey:
         for folder in sorted(path for path in root.glob("tables/*") if path.is_dir()):
             yield self._folder("tables", ", ".join(path.name for path in folder.glob("source/*")), folder)
         yield from (self._folder("view", "links to pinned models", folder) for folder in sorted(root.glob("views/*")))
-        for name in ("conda", "mamba", "pip", "uv", "rattler", "tmp"):
+        for name in ("conda", "mamba", "pip", "uv", "rattler", "pixi", "tmp"):
             if (folder := root / "cache" / name).is_dir() and any(folder.iterdir()):
                 used = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
                 yield self._item("cache", name, folder, _unshared_size(folder), used)
@@ -201,6 +203,12 @@ class _Survey:
         named = (f"needed by {id_}" for id_, text in self.scripts.items() if f"{path.parent.name}/{path.name}" in text)
         kept_for = self.needed.get(path) or next(named, None) or ("used lately" if used > self.cutoff else None)
         return Stored(kind, name, path, size, used, kept_for)
+
+
+def _code_folders(run: Run) -> list[Path]:
+    """The run's frozen code, and the copy of its git history."""
+    git = run.record["code"] and run.record["code"].get("git")
+    return list(filter(None, [run.code_dir, stored_folder(run.storage, git) if git else None]))
 
 
 def _is_shared(hub: Path) -> bool:

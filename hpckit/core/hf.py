@@ -2,18 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hpckit.core.submit.build_options import cache_variables
 from hpckit.core.submit.requests import load_experiment
 from hpckit.errors import InputError
 from hpckit.hub import cache
 from hpckit.hub.fetch import Fetcher, WantedRepo
-from hpckit.hub.pins import Pins
 from hpckit.runs.store import Store
 from hpckit.spec.config import valid_config
 from hpckit.spec.load import Overrides
+from hpckit.spec.pins import Pins
 from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source, locate
 from hpckit.spec.repos import Repo, source_name
@@ -59,6 +60,7 @@ class _NamedRepo(NamedTuple):
     repo: Repo
     source: Source
     is_listed: bool  # in an experiment, and so always pinned
+    variables: Mapping[str, str] = {}  # by which that experiment names its cache
 
 
 def fetch(request: FetchRequest, ui: Progress) -> list[Fetched]:
@@ -82,7 +84,9 @@ def _named_repos(typed: Sequence[str], flags: Repo, overrides: Overrides, progre
                 raise InputError(f"{text}: flags such as --include go with a repository's name. Set them in the file.")
             if not job.experiment.repos:
                 raise InputError(f"{text} has no `models` or `datasets`. Add them, or name a repository.")
-            found += [_NamedRepo(repo, job.source, True) for repo in job.experiment.repos]
+            found += [
+                _NamedRepo(repo, job.source, True, cache_variables(job.experiment)) for repo in job.experiment.repos
+            ]
             continue
         try:
             repo = flags._replace(repo=text, source=source_name(flags.source)).with_vars({})
@@ -96,9 +100,9 @@ def _named_repos(typed: Sequence[str], flags: Repo, overrides: Overrides, progre
 def _fetch(asked: Sequence[_NamedRepo], update: bool, dry_run: bool, progress: Progress) -> list[WantedRepo]:
     config = valid_config(progress.caller)
     store, planned = Store(config.storage, config.caller), []
-    for repo, source, is_listed in asked:
+    for repo, source, is_listed, variables in asked:
         fetcher, pins = (
-            Fetcher(config, optional_secrets(HUB_TOKENS, source, config.caller), progress),
+            Fetcher(config, optional_secrets(HUB_TOKENS, source, config.caller), progress, variables),
             Pins(source.project, store.root, config.caller),
         )
         commit = None if update else pins.get(repo)

@@ -15,8 +15,9 @@ from hpckit.core.status import open_store
 from hpckit.core.submit.assets import AssetMaker
 from hpckit.core.submit.prepare_command import own_folder
 from hpckit.core.submit.requests import load_experiment
+from hpckit.environments.project_use import read_use
+from hpckit.environments.registry import environment_for
 from hpckit.errors import HpckitError
-from hpckit.hub.pins import COMMIT
 from hpckit.runs.record import Assets
 from hpckit.runs.store import Store
 from hpckit.script.prepared import assets_file_for, scripts_of_prepare
@@ -24,6 +25,7 @@ from hpckit.script.quoting import word
 from hpckit.script.render import render_prepared
 from hpckit.snapshot.inputs import usual_data_folders
 from hpckit.spec.load import Overrides
+from hpckit.spec.pins import COMMIT
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
 from hpckit.standalone.manifest import is_under
@@ -55,6 +57,9 @@ def _prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Prog
     """Return None if the experiment has no assets."""
     job, config = load_experiment(file, overrides, progress, as_rendered=True)
     experiment, source, problems = job.experiment, job.source, Problems()
+    with problems.at(experiment.environment_origin):
+        environment_for(experiment).check(source.folder, job.site.modules_for(experiment))
+    problems.raise_if_any()
     if not (prepared := assets_file_for(experiment, source)):
         return None
     check_text(experiment, problems, progress.warn)
@@ -69,8 +74,8 @@ def _prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Prog
     with store.in_use():
         assets = maker.make(force)
         sourced = own_folder(job).parent / prepared.file
-        checks, made = list(_checks(maker)), _made_outside_data(maker)
-        write_atomically(sourced, render_prepared(experiment, asset_paths(store.root, assets), checks, made))
+        checks, made = list(_checks(maker, assets)), _made_outside_data(maker)
+        write_atomically(sourced, render_prepared(experiment, source, asset_paths(store.root, assets), checks, made))
         # Jobs under plain sbatch are no runs, so this is how `gc` learns what they need.
         store.clones.mkdir(exist_ok=True)
         entry = json.dumps({"file": str(sourced), **assets})
@@ -101,16 +106,24 @@ def _made_outside_data(maker: AssetMaker) -> list[str]:
     return paths
 
 
-def _checks(maker: AssetMaker) -> Iterator[str]:
+def _checks(maker: AssetMaker, assets: Assets) -> Iterator[str]:
     """Bash that fails once a `git pull` has changed what was prepared."""
     experiment, source, builder = maker.experiment, maker.source, maker.builder
     files = list(scripts_of_prepare(experiment, source))
     if builder:
         files += builder.input_files()
-    for file in (file for file in files if file.is_relative_to(source.project)):
-        path = word(os.path.relpath(file, source.folder))
-        yield f'[[ $(sha256sum <{path}) == "{hashlib.sha256(file.read_bytes()).hexdigest()} "* ]]'
+        if assets["env"] and (use := read_use(builder.env_cache.prefix(assets["env"]))):
+            files += [source.project / name for name in use.inputs(builder.options.project)]
+    if files := [file for file in files if file.is_relative_to(source.project) and file.is_file()]:
+        digest = hashlib.sha256()
+        for file in files:
+            digest.update(file.read_bytes())
+        paths = " ".join(word(os.path.relpath(file, source.folder)) for file in files)
+        yield f'[[ $(cat -- {paths} | sha256sum) == "{digest.hexdigest()} "* ]]'
+    lock = word(os.path.relpath(maker.pins.file, source.folder))
+    if experiment.container and "@" not in experiment.container.value:
+        yield from (f"grep -qs {digest_of_image} {lock}" for digest_of_image in assets.get("pins", ()))
     for wanted in maker.wanted:
         yield f"[[ -d {word(str(wanted.snapshot))} ]]"
         if not COMMIT.fullmatch(wanted.repo.branch):
-            yield f"grep -qs {wanted.commit} {word(os.path.relpath(maker.pins.file, source.folder))}"
+            yield f"grep -qs {wanted.commit} {lock}"

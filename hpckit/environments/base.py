@@ -3,9 +3,11 @@
 import os
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from hpckit.spec.env_files import EnvSpec
 from hpckit.spec.experiment import Experiment, is_rooted, resolve_path
 from hpckit.spec.problems import BadValue, did_you_mean
 from hpckit.spec.project import Source
@@ -37,7 +39,8 @@ class Environment(ABC):
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        self.value: str = getattr(experiment, self.key) if self.key else ""
+        self.spec: EnvSpec = getattr(experiment, self.key) if self.key else EnvSpec("")
+        self.value = self.spec.value
 
     @classmethod
     @abstractmethod
@@ -51,8 +54,12 @@ class Environment(ABC):
 
     @property
     def can_build(self) -> bool:
-        """Whether hpckit can build the environment on another machine, such as a rented one."""
+        """Whether hpckit can build the environment, even if the user may have one of that name."""
         return self.must_build
+
+    @property
+    def can_build_on_a_rented_machine(self) -> bool:
+        return self.can_build
 
     @property
     def where_to_add_packages(self) -> str | None:
@@ -78,7 +85,7 @@ class Environment(ABC):
             return []
         return [folder / self.value]
 
-    def check(self, folder: Path, has_modules: bool) -> None:
+    def check(self, folder: Path, modules: Sequence[str]) -> None:
         """Raise BadValue if an environment that should exist already cannot be used. This must change nothing."""
         return
 

@@ -1,4 +1,4 @@
-"""Installs micromamba with py-rattler, in a process of its own: python -m ... CHANNEL PREFIX"""
+"""Installs one package with py-rattler, in a process of its own: python -m ... CHANNEL NAME PREFIX"""
 
 import asyncio
 import os
@@ -7,8 +7,8 @@ import sys
 import rattler
 
 
-async def install(channel: str, prefix: str) -> None:
-    records = await rattler.solve([channel], ["micromamba"], virtual_packages=rattler.VirtualPackage.detect())
+async def install(channel: str, name: str, prefix: str) -> None:
+    records = await rattler.solve([channel], [name], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 

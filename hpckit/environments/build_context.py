@@ -1,4 +1,4 @@
-"""Running conda, pip and uv, with their caches on storage and their passwords kept private."""
+"""Running conda, pixi, pip and uv, with their caches on storage and their passwords kept private."""
 
 import configparser
 import os
@@ -9,12 +9,12 @@ import subprocess
 import sys
 import tempfile
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hpckit.environments.conda_paths import find_conda
-from hpckit.environments.sources import Requirements, plain_name
+from hpckit.environments.requirements import plain_name
 from hpckit.errors import HpckitError, InputError
 from hpckit.extras import SHARED_PROGRAMS, need_package
 from hpckit.spec.config import Config
@@ -26,7 +26,8 @@ from hpckit.util.progress import Progress
 
 # These variables would make a tool install into, or take packages from, some other environment.
 _LEAKS = re.compile(
-    r"PYTHON(PATH|HOME|USERBASE)|VIRTUAL_ENV|PIP_(USER|TARGET|PREFIX|ROOT|REQUIRE_VIRTUALENV)|UV_PYTHON"
+    r"PYTHON(PATH|HOME|USERBASE)|VIRTUAL_ENV|PIP_(USER|TARGET|PREFIX|ROOT|REQUIRE_VIRTUALENV)|UV_(PYTHON|NO_SYNC|PROJECT)"
+    r"|PIXI_(IN_SHELL|PROJECT_\w+|ENVIRONMENT_\w+|FROZEN|NO_INSTALL)|GIT_(DIR|WORK_TREE|INDEX_FILE)|HPCKIT_RUN_\w+|BASH_ENV"
 )
 _PIP_FILES = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 _LIST_PACKAGES = "import importlib.metadata as m; print(*(d.metadata['Name'] for d in m.distributions()))"
@@ -38,8 +39,9 @@ class BuildContext:
     def __init__(self, config: Config, modules: Sequence[str], scratch: Path, progress: Progress) -> None:
         self.storage, self.modules, self.scratch, self.progress = config.storage, modules, scratch, progress
         self.lock: int | None = None  # Installers inherit this descriptor, so it stays locked if hpckit is killed.
-        cache = self.storage / "cache"
-        inherited = _with_modules(modules) if modules else os.environ
+        self._activated: Path | None = None
+        cache = self.caches = self.storage / "cache"
+        inherited = variables_with_modules(modules)
         self.environment = {name: value for name, value in inherited.items() if not _LEAKS.fullmatch(name)} | {
             "XDG_CACHE_HOME": str(cache),
             "CONDA_PKGS_DIRS": str(cache / "conda"),
@@ -55,14 +57,23 @@ class BuildContext:
             "PIP_NO_INPUT": "1",
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "NO_COLOR": "1",
+            "GIT_CEILING_DIRECTORIES": os.path.realpath(self.storage),  # The storage may be in another repository.
         }
+        pips_own = _pips_own_settings(inherited)
         self.conda_mirror = self.hide_login(config.mirrors.get("conda", "")).rstrip("/")
-        self.pip_mirror = self.hide_login(config.mirrors.get("pip") or _pips_own_index())
+        self.pip_mirror = self.hide_login(config.mirrors.get("pip") or pips_own.get("index-url", ""))
+        self.has_no_index = pips_own.get("no-index", "").lower() in ("1", "true", "yes", "on")
+        self.replaces_pypi = bool(self.pip_mirror or self.has_no_index)
+        self.uv_wheelhouse_options = []
+        if self.has_no_index:
+            folders = self.hide_login(pips_own.get("find-links", "")).split()
+            self.uv_wheelhouse_options = ["--no-index", *(f"--find-links={folder}" for folder in folders)]
         if self.pip_mirror:
             self.environment |= {"PIP_INDEX_URL": self.pip_mirror, "UV_DEFAULT_INDEX": self.pip_mirror}
 
     def bypass_caches(self) -> None:
         """conda and uv keep packages unpacked, and a purge that has reached an env may have reached those too."""
+        self.caches = self.scratch
         self.environment |= {"CONDA_PKGS_DIRS": str(self.scratch / "conda"), "UV_CACHE_DIR": str(self.scratch / "uv")}
 
     def hide_login(self, text: str) -> str:
@@ -78,31 +89,39 @@ class BuildContext:
             netrc.touch(0o600)
             netrc.write_text(f"machine {match[3]} login {_netrc_word(user)} password {_netrc_word(password)}\n{rest}")
             self.environment["NETRC"] = str(netrc)
+            # git reads no other netrc than the home's. It records a clone's URL before this rule applies.
+            count = int(self.environment.get("GIT_CONFIG_COUNT", "0"))
+            self.environment |= {
+                "GIT_CONFIG_COUNT": str(count + 1),
+                f"GIT_CONFIG_KEY_{count}": f"url.{os.path.expandvars(match[0])}.insteadOf",
+                f"GIT_CONFIG_VALUE_{count}": match[1] + match[3],
+            }
             return match[1] + match[3]
 
         return re.sub(r"(https?://)([^/\s]*)@([^/\s:]+)", hide, text)
 
-    def run(self, doing: str, *argv: str | Path, folder: Path | None = None, lock: int | None = None) -> Finished:
+    def run(self, doing: str, *argv: str | Path, folder: Path | None = None, is_locked: bool = False) -> Finished:
+        """With `is_locked`, the program writes into the env, and so it inherits the env's lock."""
+
         def show(line: str) -> None:
             if line.strip():
                 self.progress.status(f"{doing}: {line.strip()}")
 
         self.progress.status(doing)
-        return run_tool(argv, self.environment, show, folder or self.scratch, lock)
+        return run_tool(argv, self.environment, show, folder or self.scratch, self.lock if is_locked else None)
 
-    def must_run(self, doing: str, *argv: str | Path, folder: Path | None = None) -> None:
-        done = self.run(doing, *argv, folder=folder, lock=self.lock)
+    def must_run(self, doing: str, *argv: str | Path, folder: Path | None = None) -> Finished:
+        done = self.run(doing, *argv, folder=folder, is_locked=True)
         if done.code:
             raise HpckitError(f"{doing[0].upper()}{doing[1:]} failed:\n{done.tail()}")
+        return done
 
-    def pip_install(self, asked: Requirements, prefix: Path, folder: Path, *options: str) -> None:
-        if not asked.lines:
-            return
-        wanted, constraints = self.scratch / "requirements.txt", self.scratch / "constraints.txt"
-        wanted.write_text(self.hide_login("\n".join(asked.lines)))
-        constraints.write_text(self.hide_login("\n".join(asked.constraints)))
-        pip = (f"{prefix}/bin/python", "-m", "pip", "install", "--progress-bar=off", *options)
-        self.must_run("installing pip packages", *pip, "-r", wanted, "-c", constraints, folder=folder)
+    def activate(self, prefix: Path, kind: str) -> None:
+        """Give the programs that follow the env's PATH and the variables of its packages, as a job would get them."""
+        if prefix != self._activated:
+            call = f"hpckit_require_built_env() {{ :; }}; hpckit_use_built_{kind} {shlex.quote(str(prefix))}"
+            self.environment = _variables_after("environment.sh", call, self.environment, "Activating the env fails")
+            self._activated = prefix
 
     def installed_packages(self, prefix: Path) -> set[str]:
         """Ask the env's own Python, which also shows that it runs."""
@@ -115,26 +134,32 @@ class BuildContext:
 
     def conda(self) -> str:
         """Find conda, mamba or micromamba. If there is none, offer to install micromamba."""
-        own = self.storage / "tools" / "micromamba"
-        if tool := find_conda(self.environment, self.storage):
-            return tool
-        if not self.progress.confirm(f"No conda, mamba or micromamba was found. Install micromamba in {own}?"):
+        return find_conda(self.environment, self.storage) or self._own_tool("micromamba", "conda, mamba or micromamba")
+
+    def pixi(self) -> str:
+        path = os.pathsep.join([self.environment.get("PATH", ""), os.path.expanduser("~/.pixi/bin")])
+        return shutil.which("pixi", path=path) or self._own_tool("pixi", "pixi")
+
+    def _own_tool(self, name: str, missing: str) -> str:
+        """Install a program from conda-forge under storage, if the user agrees."""
+        own = self.storage / "tools" / name
+        if not own.exists() and not self.progress.confirm(f"No {missing} was found. Install {name} in {own}?"):
             raise InputError(
-                "No conda, mamba or micromamba was found. Add one to PATH or to `modules`, "
-                f"or pass -y to install micromamba in {own}."
+                f"No {missing} was found. Add one to PATH or to `modules`, or pass -y to install {name} in {own}."
             )
-        need_package("rattler", "py-rattler", "Installing micromamba", self.progress)
         channel = f"{self.conda_mirror}/conda-forge" if self.conda_mirror else "conda-forge"
         with locks.exclusive(own.with_suffix(".lock"), lambda: None) as lock:
             if not own.exists():
-                draft = self.scratch / "micromamba"
-                bootstrap = (sys.executable, "-m", "hpckit.environments.bootstrap", channel, draft)
-                done = self.run("installing micromamba", *bootstrap, lock=lock)
+                need_package("rattler", "py-rattler", f"Installing {name}", self.progress)
+                draft = self.scratch / name
+                bootstrap = (sys.executable, "-m", "hpckit.environments.bootstrap", channel, name, draft)
+                self.progress.status(f"installing {name}")
+                done = run_tool(bootstrap, self.environment, lambda line: None, self.scratch, lock)
                 if done.code:
-                    raise HpckitError(f"Installing micromamba failed:\n{done.tail()}")
+                    raise HpckitError(f"Installing {name} failed:\n{done.tail()}")
                 draft.rename(own)
-                self.progress.step("env", f"micromamba installed in {own}")
-        return str(own / "bin" / "micromamba")
+                self.progress.step("env", f"{name} installed in {own}")
+        return str(own / "bin" / name)
 
     def uv(self) -> str:
         path = os.pathsep.join(
@@ -153,23 +178,34 @@ def open_build_context(config: Config, modules: Sequence[str], progress: Progres
         yield BuildContext(config, modules, Path(folder), progress)
 
 
-def _with_modules(modules: Sequence[str]) -> dict[str, str]:
+def variables_with_modules(modules: Sequence[str]) -> Mapping[str, str]:
     """The environment variables after `module load`."""
-    functions = shlex.quote(str(data_folder("sbatch_templates") / "runtime" / "modules.sh"))
-    script = f"set -e; source {functions}; hpckit_modules=({shlex.join(modules)}); hpckit_load_modules >&2; env -0"
-    done = processes.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+    if not modules:
+        return os.environ
+    call = f"hpckit_modules=({shlex.join(modules)}); hpckit_load_modules"
+    return _variables_after("modules.sh", call, os.environ, f"`module load {' '.join(modules)}` fails on this machine")
+
+
+def _variables_after(file: str, call: str, environment: Mapping[str, str], failure: str) -> dict[str, str]:
+    """Call one of a job's shell functions, which is in this file, and return the variables that it leaves."""
+    functions = shlex.quote(str(data_folder("sbatch_templates") / "runtime" / file))
+    argv = ["bash", "-c", f"set -e; source {functions}; {call} >&2; env -0"]
+    done = processes.run(argv, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        said = quoted(done.stderr.decode(errors="replace").splitlines(), 8)
-        raise InputError(f"`module load {' '.join(modules)}` fails on this machine:\n{said}")
+        raise InputError(f"{failure}:\n{quoted(done.stderr.decode(errors='replace').splitlines(), 8)}")
     return {name: value for name, _, value in (e.partition("=") for e in os.fsdecode(done.stdout).split("\0") if e)}
 
 
-def _pips_own_index() -> str:
-    """uv does not read pip's settings, in which sites name their mirrors."""
-    settings = configparser.RawConfigParser(strict=False)
+def _pips_own_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """uv does not read pip's settings, in which sites name their mirrors and their wheelhouses."""
+    files = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error, UnicodeError):
-        settings.read([*map(os.path.expanduser, _PIP_FILES), os.environ.get("PIP_CONFIG_FILE", "")])
-    return os.environ.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback="")
+        files.read([*map(os.path.expanduser, _PIP_FILES), environment.get("PIP_CONFIG_FILE", "")])
+    settings = [
+        item for section in ("global", "install") if files.has_section(section) for item in files.items(section)
+    ]
+    settings += [(name[4:], value) for name, value in environment.items() if name.startswith("PIP_") and value]
+    return {name.lower().replace("_", "-"): value for name, value in settings}
 
 
 def _netrc_word(text: str) -> str:

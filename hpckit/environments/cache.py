@@ -1,7 +1,7 @@
 """The cache of built environments. An env cannot be moved, so it is built in place and gets its marker file last.
 
-An env is named after its key. A damaged one may still be in use, so it is left as it is, and its replacement gets a
-name that differs in the last digits.
+An env is named after its key. One that is damaged, or was built from other files of the project, may still be in use.
+It is left as it is, and the next one gets a name that differs in the last digits.
 """
 
 import json
@@ -23,11 +23,18 @@ _SHARED_DIGITS = 12  # of the 16 in a name
 
 class BuiltEnv(NamedTuple):
     key: str
-    kind: str  # `conda` or `venv`
+    kind: str  # `conda`, `venv` or `container`
     prefix: Path
     source: str  # the file that it was first built from
     size: int
     last_used: float
+
+
+Fits = Callable[[Path], bool]  # says whether an env was built from the project as it is now
+
+
+def _always(prefix: Path) -> bool:
+    return True
 
 
 def is_same_recipe(first: str, second: str | None) -> bool:
@@ -41,13 +48,15 @@ class EnvCache:
     def prefix(self, key: str) -> Path:
         return self.folder / key
 
-    def find(self, key: str) -> str | None:
+    def find(self, key: str, fits: Fits = _always) -> str | None:
         """The name of an undamaged env for the key."""
-        return next((name for name in self._builds(key) if not self.first_missing(name)), None)
+        return next(
+            (name for name in self._builds(key) if fits(self.prefix(name)) and not self.first_missing(name)), None
+        )
 
-    def is_damaged(self, key: str) -> bool:
+    def is_damaged(self, key: str, fits: Fits = _always) -> bool:
         """Whether a key that `find` does not find has had a finished env."""
-        return any(not self._unfinished_note(name).exists() for name in self._builds(key))
+        return any(fits(self.prefix(name)) and not self._unfinished_note(name).exists() for name in self._builds(key))
 
     def _builds(self, key: str) -> list[str]:
         """The names of the envs for the key. The most recently used comes first."""
@@ -86,14 +95,20 @@ class EnvCache:
         mark_used(self.prefix(key) / MARKER)
 
     def build(
-        self, key: str, kind: str, source: Path, install: Callable[[Path, int], None], progress: Progress
+        self,
+        key: str,
+        kind: str,
+        source: str,
+        install: Callable[[Path, int], None],
+        progress: Progress,
+        fits: Fits = _always,
     ) -> tuple[str, bool]:
         """Return the env's name, and whether this call built it. Another process may have built it meanwhile.
 
         `install` gets the prefix, and the lock's descriptor for its child processes.
         """
         with locks.exclusive(self.folder / f"{key}.lock", lambda: progress.status("waiting for another build")) as lock:
-            if name := self.find(key):
+            if name := self.find(key, fits):
                 return name, False
             for name in self._builds(key):
                 if self._unfinished_note(name).exists() and not (self.prefix(name) / MARKER).exists():

@@ -3,10 +3,10 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +14,12 @@ from hpckit.environments.base import Activation, Environment
 from hpckit.environments.builder import Builder, BuildOptions
 from hpckit.environments.cache import MARKER
 from hpckit.environments.conda_paths import find_conda, find_named_env
-from hpckit.environments.lockfile import LockFile, Package
-from hpckit.environments.sources import PYPI_LAYOUT, Requirements, plain_name, read_conda_source, this_platform
+from hpckit.environments.lockfile import LockFile
+from hpckit.environments.pins import installed_versions, versions_in
+from hpckit.environments.project_copy import ProjectCopy
+from hpckit.environments.project_use import installed_from_paths
+from hpckit.environments.requirements import plain_name
+from hpckit.environments.sources import read_conda_source, this_platform
 from hpckit.errors import HpckitError, InputError
 from hpckit.spec.env_files import SHIPPED, is_conda_file, lock_for
 from hpckit.spec.experiment import Experiment, is_path
@@ -23,7 +27,7 @@ from hpckit.spec.problems import BadValue, did_you_mean
 from hpckit.spec.project import Source
 from hpckit.spec.units import listed
 from hpckit.util import locks, processes
-from hpckit.util.files import data_folder
+from hpckit.util.files import data_folder, short_hash
 
 if TYPE_CHECKING:
     from hpckit.environments.build_context import BuildContext
@@ -57,10 +61,10 @@ class Conda(Environment):
         files = super().project_files(folder)
         return [*files, *map(lock_for, files)]
 
-    def check(self, folder: Path, has_modules: bool) -> None:
-        self._check_existing_path(folder, has_modules, "conda-meta")
+    def check(self, folder: Path, modules: Sequence[str]) -> None:
+        self._check_existing_path(folder, bool(modules), "conda-meta")
         # A module may bring conda and its envs. An env that hpckit builds is checked during the build.
-        if has_modules or self.can_build:
+        if modules or self.can_build:
             return
         name, program = self.value, find_conda()
         if not program:
@@ -79,7 +83,7 @@ class Conda(Environment):
         if self.value in SHIPPED:
             lock_path = lock_for(folder / self.value)
             # The user's own env of this name is used, until the project has locked the shipped one.
-            if not options.prefers_shipped and not lock_path.exists() and find_named_env(self.value):
+            if not (options.prefers_shipped or options.command or lock_path.exists()) and find_named_env(self.value):
                 return None
             return _CondaBuilder(data_folder("envs") / f"{self.value}.yml", options, lock_path)
         if not self.must_build:
@@ -112,15 +116,16 @@ class _CondaBuilder(Builder):
         if self._source:
             self.requirements = self._source.pip
 
-    def key(self, pins: Sequence[str] = ()) -> str | None:
+    def key_of_packages(self) -> str | None:
         self._lock = self._current_lock()
+        if self._lock and self._source and self._source.variables:
+            return short_hash(json.dumps([self._lock.key, self._source.variables]))
         return self._lock.key if self._lock else None
 
-    def locked_key(self, pins: Sequence[str]) -> str:
-        self._lock = self._current_lock() or self._write_lock(again=False)
-        if self.options.cuda and (names := self._lock.cpu_builds()):
+    def lock(self) -> None:
+        lock = self._current_lock() or self._write_lock(again=False)
+        if self.options.cuda and (names := lock.cpu_builds()):
             self.progress.warn(f"{self.label} has the CPU build of {' and '.join(names)}, which cannot use the GPUs.")
-        return self._lock.key
 
     def relock(self) -> Path | None:
         return self._write_lock(again=True).path if self.lock_path else None
@@ -129,30 +134,37 @@ class _CondaBuilder(Builder):
         if self._lock:
             self._lock.packages()
 
-    def install(self, context: "BuildContext", prefix: Path, pins: Sequence[str]) -> None:
+    def install(self, context: "BuildContext", prefix: Path, copy: ProjectCopy, pins: Sequence[str]) -> None:
+        from hpckit.environments.conda_install import install_conda_packages, install_pip_packages
+
         assert self._lock
         if self._source:  # This saves the logins, which the lock does not have.
             context.hide_login("\n".join([*self._source.channels, *self.requirements.lines]))
-        packages = self._lock.packages()
-        conda = [package for package in packages if package.manager == "conda"]
-        pip = [package for package in packages if package.manager == "pip"]
-        channels = {channel["url"] for channel in self._lock.parsed()["metadata"].get("channels", [])}
-        listing = context.scratch / "explicit.txt"
-        listing.write_text(
-            "\n".join(["@EXPLICIT", *(_conda_line(package, channels, context) for package in conda), ""])
-        )
-        create = (context.conda(), "create", "--yes", "--prefix", prefix, "--file", listing)
-        context.must_run(f"installing {len(conda)} conda packages", *create)
-        if pip:
-            _install_pip_packages(pip, context, prefix)
-        _write_variables_as_a_hook(prefix)
-        present = {path.name.rsplit("-", 2)[0] for path in (prefix / "conda-meta").glob("*.json")}
-        missing = [package.name for package in conda if package.name not in present]
-        if "python" in present:
+        install_conda_packages(self._lock, prefix, context, self._source.variables if self._source else {})
+        pip = [package for package in self._lock.packages() if package.manager == "pip"]
+        install_pip_packages(pip, self.requirements, prefix, self.file.parent, context)
+        if self.requirements.local:
+            self._install_local_packages(context, prefix, copy, pins)
+        if (prefix / "bin/python").exists():
             installed = context.installed_packages(prefix)
-            missing += [package.name for package in pip if plain_name(package.name) not in installed]
-        if missing:
-            raise HpckitError(f"The installer reported success, but the environment lacks {', '.join(missing[:8])}.")
+            if missing := [package.name for package in pip if plain_name(package.name) not in installed]:
+                raise HpckitError(f"pip reported success, but the environment lacks {', '.join(missing[:8])}.")
+
+    def _install_local_packages(
+        self, context: "BuildContext", prefix: Path, copy: ProjectCopy, pins: Sequence[str]
+    ) -> None:
+        """Their dependencies are in the lock, unless they have changed since it was written."""
+        from hpckit.environments.pip import pip_install, with_local_packages
+
+        asked = replace(self.requirements, lines=self.requirements.options, constraints=versions_in(pins))
+        before = installed_versions(prefix)
+        pip_install(with_local_packages(asked, copy), prefix, self.file.parent, context)
+        added = sorted(set(installed_versions(prefix, skipped=installed_from_paths(prefix))).difference(before))
+        if added and not pins:
+            self.progress.warn(
+                f"A local package needs {listed(added)}, which {self.label} lacks. pip has installed that. "
+                "To give your colleagues the same versions, run `hpckit env lock`."
+            )
 
     def _current_lock(self) -> LockFile | None:
         """Return None if the lock is missing or out of date."""
@@ -167,7 +179,16 @@ class _CondaBuilder(Builder):
         # A project keeps its lock of a shipped env when hpckit is upgraded.
         is_shipped = self.file.parent != self.lock_path.parent
         is_current = lock.is_for_here and (is_shipped or lock.stamp("source") == self._source.digest)
+        if lock.stamp("local") not in (None, self._local_stamp()):
+            return None
         return lock if is_current and self._suits_the_gpus(lock.stamp("cuda")) else None
+
+    def _local_stamp(self) -> str:
+        """The lock has the dependencies of the local packages, so it must know which ones those were."""
+        named = [
+            f"{os.path.relpath(package.path, self.file.parent)}{package.extras}" for package in self.requirements.local
+        ]
+        return short_hash(json.dumps(named))
 
     def _suits_the_gpus(self, locked_for: str | None) -> bool:
         """A CUDA lock serves CPU jobs too, so that the lock does not change back and forth between jobs."""
@@ -176,7 +197,7 @@ class _CondaBuilder(Builder):
             return True
         if locked_for == "none":
             return False
-        return _version(locked_for) <= _version(cuda) or not self.options.is_cuda_known
+        return _version(locked_for) <= _version(cuda) or not self.options.site.cuda
 
     def _write_lock(self, again: bool) -> LockFile:
         from hpckit.environments.solve import write_lock
@@ -192,7 +213,8 @@ class _CondaBuilder(Builder):
                 before = LockFile(self.lock_path).stamp("cuda")
                 cuda = None if before == "none" else before
             with self.open_context() as context:
-                lock = write_lock(self._source, self.file, self.lock_path, cuda, context)
+                copy, stamps = ProjectCopy(self.options.project, context.scratch), {"local": self._local_stamp()}
+                lock = write_lock(self._source, self.file, self.lock_path, cuda, context, copy, stamps)
         self.progress.caller.return_file(lock.path)
         target = f"CUDA {cuda}" if cuda else "CPUs"
         self.progress.step("env", f"{self.label} locked for {target}. Commit it.")
@@ -211,38 +233,3 @@ def _list_envs(program: str) -> list[str] | None:
         prefixes = json.loads(done.stdout)["envs"]
         return [os.path.basename(prefix) for prefix in prefixes if not os.path.exists(f"{prefix}/{MARKER}")]
     return None
-
-
-def _conda_line(package: Package, channels: set[str], context: "BuildContext") -> str:
-    url = os.path.expandvars(context.hide_login(package.url))
-    tail = url.split("/")[-3:]  # the channel, the platform and the file
-    if context.conda_mirror and tail[0] in channels:  # The lock has this channel's name only, and not its URL.
-        url = "/".join([context.conda_mirror, *tail])
-    return f"{url}#{package.hashes['md5']}" if "md5" in package.hashes else url
-
-
-def _install_pip_packages(packages: list[Package], context: "BuildContext", prefix: Path) -> None:
-    context.environment["PATH"] = f"{prefix}/bin:{context.environment['PATH']}"  # for the env's compilers and git
-    lines = [_pip_line(package, context) for package in packages]
-    # In one file, pip wants hashes on all lines or on none.
-    for group in ([line for line in lines if "--hash" in line], [line for line in lines if "--hash" not in line]):
-        context.pip_install(Requirements(group, [], [], []), prefix, context.scratch, "--no-deps")
-
-
-def _pip_line(package: Package, context: "BuildContext") -> str:
-    url, digest = context.hide_login(package.url), package.hashes.get("sha256")
-    # A lock from elsewhere names PyPI's own host, which a site with a mirror may not reach.
-    via_mirror = context.pip_mirror and PYPI_LAYOUT.search(url)
-    line = f"{package.name}=={package.version}" if via_mirror else f"{package.name} @ {url}"
-    return f"{line} --hash=sha256:{digest}" if digest and not url.startswith("git+") else line
-
-
-def _write_variables_as_a_hook(prefix: Path) -> None:
-    """Jobs activate with bash alone, which cannot read the JSON in which some packages set variables."""
-    lines = []
-    for file in sorted((prefix / "etc/conda/env_vars.d").glob("*.json")):
-        lines += [f"export {name}={shlex.quote(value)}\n" for name, value in json.loads(file.read_bytes()).items()]
-    if lines:
-        hooks = prefix / "etc/conda/activate.d"
-        hooks.mkdir(exist_ok=True)
-        (hooks / "00-variables.sh").write_text("".join(lines))

@@ -1,7 +1,10 @@
-"""The pip part of a conda lock, solved by uv on top of what conda provides.
+"""The pip part of a conda lock, solved on top of what conda provides.
 
-conda-lock's own pip solver looks up conda's torch on PyPI and follows it to CUDA wheels, which takes many minutes
-and then fails or adds a second torch.
+uv does that in seconds, without installing anything. Where it cannot, pip installs the packages into a temporary
+copy of the env, as conda would have it do, and the lock gets what pip chose.
+
+conda-lock's own pip solver is not used. It looks up conda's torch on PyPI and follows it to CUDA wheels, which takes
+many minutes and then fails or adds a second torch.
 """
 
 import platform
@@ -15,11 +18,15 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from hpckit.environments.build_context import BuildContext
-from hpckit.environments.lockfile import Package
-from hpckit.environments.sources import Requirements, this_platform
-from hpckit.errors import InputError
+from hpckit.environments.conda_install import install_conda_packages
+from hpckit.environments.lockfile import LockFile, Package
+from hpckit.environments.pins import from_freeze
+from hpckit.environments.pip import freeze, pip_install, with_local_packages
+from hpckit.environments.project_copy import ProjectCopy
+from hpckit.environments.project_use import installed_from_paths
+from hpckit.environments.requirements import Requirements, plain_name
+from hpckit.environments.sources import this_platform
 from hpckit.util import toml
-from hpckit.util.files import for_display
 
 _GLIBC = 28  # minor version: what conda-lock assumes, and RHEL 8 has
 _PYPI_NAMES = {
@@ -41,8 +48,39 @@ _PYPI_NAMES = {
 _NEVER_FROM_PYPI = re.compile(r"torch(vision|audio)?|triton|jaxlib|tensorflow|xgboost|cupy|opencv-.*|faiss-.*")
 
 
-def solve_pip(pip: Requirements, conda: list[Package], file: Path, context: BuildContext) -> list[dict[str, Any]]:
-    """Return the lock's entries for the pip packages."""
+def solve_pip(
+    pip: Requirements, conda: LockFile, file: Path, context: BuildContext, copy: ProjectCopy
+) -> list[dict[str, Any]]:
+    """Return the lock's entries for the pip packages. The local packages get none, but their dependencies do."""
+    asked = with_local_packages(pip, copy)
+    entries = None if context.has_no_index else solve_with_uv(asked, conda.packages(), file, context)
+    return _solve_with_pip(asked, conda, file, context) if entries is None else entries
+
+
+def _solve_with_pip(asked: Requirements, conda: LockFile, file: Path, context: BuildContext) -> list[dict[str, Any]]:
+    prefix = context.scratch / "trial"
+    install_conda_packages(conda, prefix, context, {})
+    before = freeze(prefix, context)
+    pip_install(asked, prefix, file.parent, context)
+    local = {plain_name(re.split(r"-\d|\.egg-link", name)[0]) for name in _from_local_lines(prefix)}
+    entries: list[dict[str, Any]] = []
+    for line in (from_freeze(line) for line in freeze(prefix, context) if line not in before):
+        name, version, url = re.findall(r"(\S+?)(?:==(\S+)| @ (\S+))|$", line)[0]
+        if name and not line.startswith("-e") and plain_name(name) not in local:
+            entry = {"name": plain_name(name), "version": version or "0", "manager": "pip", "platform": this_platform()}
+            # With no URL, pip finds the file where it has found it now, such as in the site's wheelhouse.
+            entries.append(entry | {"dependencies": {}, "url": url, "hash": {}, "category": "main", "optional": False})
+    return entries
+
+
+def _from_local_lines(prefix: Path) -> list[str]:
+    clones = prefix.resolve() / "src"
+    return [name for name, (path, _) in installed_from_paths(prefix).items() if not path.is_relative_to(clones)]
+
+
+def solve_with_uv(
+    pip: Requirements, conda: list[Package], file: Path, context: BuildContext
+) -> list[dict[str, Any]] | None:
     provided = _provided(conda)
     python = next(package.version for package in conda if package.name == "python")
     asked, held, answer = (context.scratch / name for name in ("requirements.in", "constraints.txt", "pylock.toml"))
@@ -68,10 +106,15 @@ def solve_pip(pip: Requirements, conda: list[Package], file: Path, context: Buil
         )
         if not done.code:
             packages = toml.loads(answer.read_text()).get("packages", [])
-            return [_entry(package, python, file) for package in packages if package["name"] not in provided]
-    raise InputError(
-        f"The pip packages of {for_display(file)} cannot be solved beside its conda ones:\n{done.tail(25)}"
-    )
+            remote = [package for package in packages if not _is_local(package) and package["name"] not in provided]
+            entries = [_entry(package, python) for package in remote]
+            return entries if all(entry["url"] for entry in entries) else None
+    return None
+
+
+def _is_local(package: dict[str, Any]) -> bool:
+    archive = package.get("archive", {})
+    return "directory" in package or "path" in archive or archive.get("url", "").startswith("file:")
 
 
 def _provided(conda: list[Package]) -> dict[str, str]:
@@ -97,7 +140,7 @@ def _stand_in(name: str, version: str, folder: Path) -> Path:
     return wheel
 
 
-def _entry(package: dict[str, Any], python: str, file: Path) -> dict[str, Any]:
+def _entry(package: dict[str, Any], python: str) -> dict[str, Any]:
     entry = {"name": package["name"], "version": package.get("version", "0"), "manager": "pip"}
     entry |= {"platform": this_platform(), "dependencies": {}}
     if git := package.get("vcs"):
@@ -106,12 +149,9 @@ def _entry(package: dict[str, Any], python: str, file: Path) -> dict[str, Any]:
         entry |= {"url": url, "hash": {"sha256": git["commit-id"]}, "source": {"type": "url", "url": url}}
     else:
         chosen = _best_wheel(package.get("wheels", []), python) or package.get("sdist") or package.get("archive") or {}
-        if "url" not in chosen:
-            raise InputError(
-                f"{for_display(file)}: {package['name']} comes from a local path, which a lock cannot pin. "
-                "Take it from an index or a git URL, or keep its code in the project."
-            )
-        entry |= {"url": chosen["url"], "hash": {k: v for k, v in chosen.get("hashes", {}).items() if k == "sha256"}}
+        url = chosen.get("url", "")  # A wheel from a local folder has none that others could use.
+        digests = {kind: digest for kind, digest in chosen.get("hashes", {}).items() if kind == "sha256"}
+        entry |= {"url": "" if url.startswith("file:") else url, "hash": digests}
     return entry | {"category": "main", "optional": False}
 
 

@@ -8,10 +8,12 @@ from hpckit.spec.experiment import Experiment
 def environment_for(experiment: Experiment) -> Environment:
     if Inherited.accepts(experiment):  # Most submits end here, and so import no other kind.
         return Inherited(experiment)
-    from hpckit.environments import conda, image, uv, venv
+    from hpckit.environments import conda, container, image, pixi, uv, venv
 
     # The first kind that accepts the experiment is used.
     kinds: list[type[Environment]] = [
+        container.Container,
+        pixi.Pixi,
         conda.Conda,
         uv.UvLock,
         venv.Venv,

@@ -7,92 +7,124 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpckit.environments.builder import Builder, BuildOptions
-from hpckit.environments.sources import PYPI_LAYOUT, plain_name, this_platform
+from hpckit.environments.project_copy import ProjectCopy
+from hpckit.environments.requirements import plain_name
+from hpckit.environments.sources import PYPI_LAYOUT, this_platform
 from hpckit.environments.venv import Venv
 from hpckit.errors import InputError
+from hpckit.spec.env_files import EnvSpec, is_uv_lock
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import BadValue
 from hpckit.spec.text import read_text
 from hpckit.util.files import for_display, short_hash
+from hpckit.util.patterns import lazy_pattern
 
 if TYPE_CHECKING:
     from hpckit.environments.build_context import BuildContext
 
-# A hard link to uv's cache would become read-only together with the env.
-_INSTALL_OPTIONS = ("--compile-bytecode", "--link-mode=copy")
+_LINK_MODE = "--link-mode=copy"  # A hard link to uv's cache would become read-only together with the env.
+_LOCAL_SOURCE = lazy_pattern(r'(?m)^source = \{ (editable|directory|path|virtual) = "(.*)" \}')
+_UV_RUN_OPTIONS = lazy_pattern(r"\buv run((?: +(?:--(?:extra|group|package|project|python)[ =]\S+|--[\w-]+))+)")
 
 
 class UvLock(Venv):
     @classmethod
     def accepts(cls, experiment: Experiment) -> bool:
-        return os.path.basename(experiment.venv or "") == "uv.lock"
+        return bool(experiment.venv and is_uv_lock(experiment.venv.value))
 
     @property
     def where_to_add_packages(self) -> str:
-        return "pyproject.toml and lock again"
+        return "pyproject.toml and lock again. If it is in an extra or a group, list that under `venv`"
+
+    def project_files(self, folder: Path) -> list[Path]:
+        return [path for file in super().project_files(folder) for path in (file, file.with_name(".python-version"))]
 
     def builder(self, folder: Path, options: BuildOptions) -> Builder:
-        file = self._as_file(folder)
+        file = self._as_file(folder, "Run `uv lock` to make it.")
         _check_dependencies_are_locked(file)
-        return _UvBuilder(file, options)
+        self._check_uv_run()
+        return _UvBuilder(file, options, self.spec)
+
+    def _check_uv_run(self) -> None:
+        """In a job, `uv run` installs nothing, so it would pass over an extra without a word."""
+        options = " ".join(_UV_RUN_OPTIONS.findall(self.experiment.command_text))
+        for option, name in re.findall(r"--(extra|group)[ =]([\w.-]+)", options):
+            if name not in (self.spec.extras if option == "extra" else (*self.spec.groups, "dev")):
+                raise BadValue(
+                    f"the command asks uv for the {option} {name}, but the job's env is built before it runs. "
+                    f"Write `venv: {{file: {self.value}, {option}s: [{name}]}}`."
+                )
 
 
 class _UvBuilder(Builder):
     kind = "venv"
 
-    def key(self, pins: Sequence[str] = ()) -> str:
-        texts = [path.read_text() for path in (self.file, self.file.with_name(".python-version")) if path.exists()]
-        return short_hash("\n".join([this_platform(), *self.options.modules, *texts, *pins]))
+    def __init__(self, file: Path, options: BuildOptions, spec: EnvSpec) -> None:
+        super().__init__(file, options)
+        self._choices = [f"--extra={name}" for name in sorted(spec.extras)]
+        self._choices += [f"--group={name}" for name in sorted(spec.groups)]
+        self._locked = file.read_text()
 
-    def install(self, context: "BuildContext", prefix: Path, pins: Sequence[str]) -> None:
-        file, folder = self.file, self.file.parent
+    def key_of_packages(self) -> str:
+        python = self.file.with_name(".python-version")
+        texts = [self._locked, python.read_text()] if python.exists() else [self._locked]
+        return short_hash("\n".join([this_platform(), *self.options.modules, *texts, *self._choices]))
+
+    def local_packages(self) -> list[str]:
+        paths = (path for kind, path in self._local_sources() if kind != "virtual")
+        return [os.path.relpath(path, self.options.project.root) for path in paths]
+
+    def _local_sources(self) -> list[tuple[str, Path]]:
+        found = _LOCAL_SOURCE.findall(self._locked)
+        return [(kind, Path(os.path.normpath(self.file.parent / path))) for kind, path in found]
+
+    def add_pip(self, context: "BuildContext", prefix: Path) -> None:
+        install = ("pip", "install", "--python", prefix / "bin/python", "--no-config", _LINK_MODE)
+        context.must_run("installing pip", context.uv(), *install, *context.uv_wheelhouse_options, "pip")
+
+    def install(self, context: "BuildContext", prefix: Path, copy: ProjectCopy, pins: Sequence[str]) -> None:
+        file, folder, uv = self.file, self.file.parent, context.uv()
         if not file.with_name("pyproject.toml").is_file():
             raise InputError(f"uv needs the pyproject.toml that {file} was made from. Put it beside the lock.")
         context.environment["UV_PROJECT_ENVIRONMENT"] = str(prefix)
-        locked = file.read_text()
-        sources = {package.get("name"): package.get("source", {}) for package in _parse(locked).get("package", [])}
-        mirror = context.pip_mirror.rstrip("/")
-        is_from_the_mirror = f'registry = "{mirror}' in locked
-        needs_mirror = mirror and PYPI_LAYOUT.search(locked) and not is_from_the_mirror
-        # To uv, a lock that was made with another index is always out of date.
-        if (
-            not needs_mirror
-            and context.run(f"checking {file.name}", context.uv(), "lock", "--check", folder=folder).code
-        ):
+        context.must_run("making a venv", uv, "venv", "--allow-existing", prefix, folder=folder)
+        if self.local_packages():
+            folder = copy.path_of(folder)
+            for _, path in self._local_sources():
+                self._provide(path, copy)
+            self._provide(file, copy)
+        is_from_the_mirror = context.pip_mirror and f'registry = "{context.pip_mirror.rstrip("/")}' in self._locked
+        if context.replaces_pypi and PYPI_LAYOUT.search(self._locked) and not is_from_the_mirror:
+            self._install_through_the_mirror(context, prefix, folder)
+        # To uv, a lock that was made with another index is always out of date, so that one is not checked.
+        elif context.run(f"checking {file.name}", uv, "lock", "--check", folder=folder).code:
             self.progress.warn(
                 f"{file.name} may not match pyproject.toml, and is installed as it is. To update it, run `uv lock`."
             )
-        local = [name for name, source in sources.items() if "editable" in source or "directory" in source]
-        if local:
-            self.progress.warn(
-                f"These packages are not installed, because jobs run frozen code: {', '.join(local)}. "
-                "To import them, set PYTHONPATH under `env`."
-            )
-        if needs_mirror:
-            self._install_through_the_mirror(context, prefix)
-        else:
-            sync = (context.uv(), "sync", "--frozen", "--no-install-local", *_INSTALL_OPTIONS)
-            context.must_run(f"installing from {file.name}", *sync, folder=folder)
+        sync = (uv, "sync", "--frozen", "--all-packages", *self._choices, *context.uv_wheelhouse_options, _LINK_MODE)
+        context.must_run(f"installing from {file.name}", *sync, folder=folder)
         context.installed_packages(prefix)  # This fails if the env's Python does not run.
 
-    def _install_through_the_mirror(self, context: "BuildContext", prefix: Path) -> None:
-        """`uv sync` takes each file from its URL in the lock. So ask for PyPI's packages by version and hash."""
-        doing, uv, folder = f"installing from {self.file.name}", context.uv(), self.file.parent
+    def _provide(self, path: Path, copy: ProjectCopy) -> None:
+        """The lock may name a file that git ignores, such as a wheel. It may be such a file itself."""
+        if path.is_dir() and not os.listdir(path):
+            raise InputError(f"{for_display(path)} is empty. If it is a submodule, run `git submodule update --init`.")
+        if path.exists():
+            copy.include(path)
+
+    def _install_through_the_mirror(self, context: "BuildContext", prefix: Path, folder: Path) -> None:
+        """`uv sync` takes each missing file from its URL in the lock. So PyPI's packages come first, by hash."""
+        doing, uv = f"installing from {self.file.name}", context.uv()
         exported, wanted = context.scratch / "pylock.toml", context.scratch / "requirements.txt"
-        export = ("export", "--frozen", "--no-emit-local", "--format=pylock.toml", "--quiet", "--output-file", exported)
-        context.must_run(doing, uv, *export, folder=folder)
-        # The other packages go back to uv as they are, so the file is cut as text.
-        head, *entries = re.split(r"(?m)^(?=\[\[packages\]\]$)", exported.read_text())
-        from_pypi = [entry for entry in entries if PYPI_LAYOUT.search(entry)]
-        others = [entry for entry in entries if not PYPI_LAYOUT.search(entry)]
-        wanted.write_text("\n".join(_hashed_requirement(_parse(entry)["packages"][0]) for entry in from_pypi))
-        exported.write_text("".join([head, *others]))
-        context.must_run("making a venv", uv, "venv", "--allow-existing", prefix, folder=folder)
-        install = (uv, "pip", "install", "--python", prefix / "bin/python", "--no-deps", *_INSTALL_OPTIONS)
+        export = ("export", "--frozen", "--all-packages", *self._choices, "--no-emit-local", "--format=pylock.toml")
+        context.must_run(doing, uv, *export, "--quiet", "--output-file", exported, folder=folder)
+        from_pypi = [entry for entry in _parse(exported.read_text())["packages"] if PYPI_LAYOUT.search(str(entry))]
+        wanted.write_text("\n".join(map(_hashed_requirement, from_pypi)))
+        install = (uv, "pip", "install", "--python", prefix / "bin/python", "--no-deps", _LINK_MODE)
         # Without --no-config, the project's own indexes would be asked before the mirror.
-        context.must_run(doing, *install, "--no-config", "--require-hashes", "-r", wanted)
-        if others:
-            context.must_run(doing, *install, "-r", exported, folder=folder)
+        context.must_run(
+            doing, *install, *context.uv_wheelhouse_options, "--no-config", "--require-hashes", "-r", wanted
+        )
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -5,13 +5,16 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpckit.environments.base import Activation, Environment
 from hpckit.environments.builder import Builder, BuildOptions
-from hpckit.environments.pins import pinned, read_pins
-from hpckit.environments.sources import local_files, plain_name, read_requirements, this_platform
+from hpckit.environments.pins import pinned
+from hpckit.environments.project_copy import ProjectCopy
+from hpckit.environments.requirements import plain_name, read_requirements, wheel_folder_states
+from hpckit.environments.sources import this_platform
 from hpckit.errors import HpckitError
 from hpckit.spec.env_files import is_venv_file
 from hpckit.spec.experiment import Experiment
@@ -35,8 +38,8 @@ class Venv(Environment):
     def existing_path(self, folder: Path, has_modules: bool) -> Path | None:
         return self._as_path(folder, has_modules)
 
-    def check(self, folder: Path, has_modules: bool) -> None:
-        self._check_existing_path(folder, has_modules, "bin/python")
+    def check(self, folder: Path, modules: Sequence[str]) -> None:
+        self._check_existing_path(folder, bool(modules), "bin/python")
 
     def builder(self, folder: Path, options: BuildOptions) -> Builder | None:
         return _RequirementsBuilder(self._as_file(folder), options) if self.must_build else None
@@ -51,27 +54,34 @@ class Venv(Environment):
 
 class _RequirementsBuilder(Builder):
     kind = "venv"
-    needs_pins = True
+    is_locked = False
 
     def __init__(self, file: Path, options: BuildOptions) -> None:
         super().__init__(file, options)
-        self.requirements = read_requirements(file)
+        project = options.project
+        self.requirements = read_requirements(file, [file.parent, project.folder, project.root])
 
-    def key(self, pins: Sequence[str] = ()) -> str:
+    def key_of_packages(self) -> str:
         asked, modules = self.requirements, self.options.modules
-        texts = [*asked.lines, "", *asked.constraints, *local_files(asked, self.file.parent)]
+        texts = [*asked.lines, "", *asked.constraints, *wheel_folder_states(asked, self.file.parent)]
         if not modules:
             texts += [sys.base_prefix, sys.version]
-        return short_hash("\n".join([this_platform(), *modules, *texts, *pins]))
+        return short_hash("\n".join([this_platform(), *modules, *texts]))
 
-    def pins(self, name: str) -> list[str]:
-        return read_pins(self.env_cache.prefix(name), any("git+" in line for line in self.requirements.lines))
+    def install(self, context: "BuildContext", prefix: Path, copy: ProjectCopy, pins: Sequence[str]) -> None:
+        from hpckit.environments.pip import pip_install, with_local_packages
 
-    def install(self, context: "BuildContext", prefix: Path, pins: Sequence[str]) -> None:
         context.hide_login("\n".join(self.requirements.lines))  # This saves the logins, which the pins do not have.
         asked = pinned(self.requirements, pins)
         context.must_run("making a venv", _base_python(context), "-m", "venv", prefix)
-        context.pip_install(asked, prefix, self.file.parent)
+        context.activate(prefix, self.kind)
+        if asked.local and any("--hash" in line for line in asked.lines):  # pip cannot hash a folder.
+            pip_install(asked, prefix, self.file.parent, context)
+            pip_install(
+                with_local_packages(replace(asked, lines=asked.options), copy), prefix, self.file.parent, context
+            )
+        else:
+            pip_install(with_local_packages(asked, copy), prefix, self.file.parent, context)
         installed = context.installed_packages(prefix)
         missing = [name for name in _required_names(asked.lines) if plain_name(name) not in installed]
         if missing:

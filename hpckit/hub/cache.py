@@ -9,7 +9,7 @@ KINDs--OWNER--NAME/hpckit/COMMIT.ID      a long list of files, named by ID, has 
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,11 @@ from hpckit.spec.config import Config
 from hpckit.spec.repos import Repo
 from hpckit.util.files import mark_used, short_hash, write_atomically
 
+_CACHE_VARIABLES = (
+    ("HF_HUB_CACHE", ""),
+    ("HUGGINGFACE_HUB_CACHE", ""),
+    ("HF_HOME", "hub"),
+)  # with the cache's subfolder
 _MOST_CHECKED = 200  # files of one repository, each time that it is used
 
 
@@ -36,11 +41,14 @@ class Snapshot(NamedTuple):
     was_fetched: bool  # by hpckit
 
 
-def cache_root(config: Config) -> Path:
-    """Use the config's cache, or else one that the user has moved out of their home, or else hpckit's own."""
+def cache_root(config: Config, own: Mapping[str, str] = {}) -> Path:
+    """`own` are an experiment's variables. Without those, use the config's cache, a moved one, or hpckit's own."""
+    for name, below in _CACHE_VARIABLES:
+        if own.get(name):
+            return Path(own[name], below)
     if config.hub_cache:
         return config.hub_cache
-    for name, below in (("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub")):
+    for name, below in _CACHE_VARIABLES:
         if value := os.environ.get(name):
             folder = Path(os.path.expandvars(value), below).expanduser().absolute()
             # Inside a job, the variable names that job's view.
@@ -54,11 +62,14 @@ def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface", "hub")
 
 
-def datasets_root(storage: Path) -> Path:
+def datasets_root(storage: Path, own: Mapping[str, str]) -> Path:
     """Where `datasets` keeps the tables of data sets that no experiment lists."""
-    own = os.environ.get("HF_DATASETS_CACHE")
-    if own and not Path(own).is_relative_to(storage / "views"):
-        return Path(own).expanduser().absolute()
+    for name, below in (("HF_DATASETS_CACHE", ""), ("HF_HOME", "datasets")):
+        if own.get(name):
+            return Path(own[name], below)
+    inherited = os.environ.get("HF_DATASETS_CACHE")
+    if inherited and not Path(inherited).is_relative_to(storage / "views"):
+        return Path(inherited).expanduser().absolute()
     if home := os.environ.get("HF_HOME"):
         return Path(home, "datasets").expanduser().absolute()
     return storage / "datasets"

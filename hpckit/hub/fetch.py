@@ -28,9 +28,12 @@ class WantedRepo(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, config: Config, secrets: Mapping[str, str], progress: Progress) -> None:
+    def __init__(
+        self, config: Config, secrets: Mapping[str, str], progress: Progress, own: Mapping[str, str] = {}
+    ) -> None:
+        """`own` are the variables by which an experiment names its cache."""
         self.config, self.secrets, self.progress = config, secrets, progress
-        self.root = cache_root(config)
+        self.root = cache_root(config, own)
 
     def resolve(self, repo: Repo, commit: str | None, may_be_old: bool = True) -> WantedRepo:
         """Find out what a fetch would do.

@@ -3,15 +3,17 @@
 import os
 import stat
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hpckit.errors import InputError
 from hpckit.runs.record import Code
+from hpckit.snapshot import git_copy
 from hpckit.snapshot.inputs import find_roles, pattern_base, usual_data_folders
 from hpckit.snapshot.listing import Listing
+from hpckit.snapshot.missing_content import missing_content
 from hpckit.snapshot.sync_note import FileManifest
 from hpckit.snapshot.variables import used_variables
 from hpckit.snapshot.walk import NEVER_COPIED, is_environment, parents
@@ -21,6 +23,7 @@ from hpckit.spec.project import Source
 from hpckit.spec.secret_rules import has_secret_name
 from hpckit.spec.units import listed
 from hpckit.standalone.manifest import CODE_SUFFIXES, Manifest, is_under
+from hpckit.util.progress import Progress
 
 MAX_DATA_FILES = 200_000
 _LARGEST_SEARCHED = 1024**2  # bytes
@@ -39,6 +42,9 @@ class FileList:
         self.skips_data = False
         self.skipped: dict[str, str] = {}  # with the reason
         self.checkout: list[Any] | None = None
+        self.git: str | None = None  # the id of the copy of git's history
+        self.read_git: Callable[[Progress], git_copy.Files] = lambda progress: {}
+        self.warnings: list[str] = []
         self.data_folders: set[str] = set()
         self.left_out: list[str] = []  # the names of ignored files, which the host checks the program against
         self.dotenv: list[str] = []
@@ -54,6 +60,9 @@ class FileList:
         roles.inputs |= unchosen
         listing = Listing(source, roles, storage, follows_links=False)
         self._add_code(listing, usual_data_folders(source) - listing.data_folders)
+        history = git_copy.GitCopy(listing)
+        self.git, self.read_git = history.id, history.read
+        self.warnings = list(missing_content(listing))
         self.left_out += listing.left_out
         self.dotenv += listing.dotenv
         self.variables = [name for name in used_variables(os.environ, os.environ) if not has_secret_name(name)]
@@ -76,6 +85,11 @@ class FileList:
         files = cls(Path(scratch.name))
         files._scratch, files.skips_data, files.left_out = scratch, skip_data, manifest.left_out
         files.checkout = [code["commit"], []] if code["commit"] else None
+        if manifest.git:
+            files.git, files.read_git = (
+                manifest.git,
+                lambda progress: git_copy.load(Path(manifest.storage), manifest.git),
+            )
         data = [path for path in (*manifest.inputs, *manifest.live_links) if path in manifest.links]
         files.data_folders = set(manifest.data_folders)
         files.inputs = {*data, *files.data_folders}
@@ -177,6 +191,14 @@ class FileList:
                 if not NEVER_COPIED.fullmatch(name):
                     self._add_data(f"{path}/{name}", above | {identity}, outputs)
 
+    def git_files(self, progress: Progress) -> git_copy.Files:
+        """The copy has the earlier content of each edited file, so it is not sent if one of those is withheld."""
+        files = self.read_git(progress)
+        if withheld := [path for path in git_copy.edited_files(files) if path in self.skipped]:
+            progress.warn(f"git will not work in the job, because {withheld[0]} is edited and is not sent.")
+            return {}
+        return files
+
     def to_json(self) -> FileManifest:
         links = {path: target for path, target in self.links.items() if path not in self.folders}
         return {
@@ -186,6 +208,7 @@ class FileList:
             "folders": sorted(self.folders),
             "inputs": sorted(self.inputs),
             "checkout": self.checkout,
+            "git": self.git,
             "skips_data": self.skips_data,
             "data_folders": sorted(self.data_folders),
             "left_out": self.left_out,

@@ -72,6 +72,7 @@ class Begin(Message):
 class WillSend(Message):
     paths: list[str]
     pruned: list[str]
+    git: dict[str, bytes] = {}  # the files of the copy of its history
 
 
 class Sent(Message):
@@ -150,6 +151,7 @@ class SyncPlan(Message):
     blocked: list[str]  # paths where the user has put a link or a file in the place of a folder
     left_over: list[str]  # data that the caller no longer offers
     made_there: dict[str, RemoteFile] = {}
+    needs_git: bool = False
 
 
 class ReturnedFile(Message):

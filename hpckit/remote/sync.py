@@ -44,12 +44,15 @@ def sync(server: ServerProcess, files: FileList, plan: SyncPlan, policy: Policy,
     if not policy.is_agreed:
         agree_to_send(list(sizes.values()), name, progress)
     gone = [path for path in plan.left_over if not os.path.lexists(files.project / path)]
-    server.channel.send(WillSend(to_send, gone if policy.prunes else []))
+    history = files.git_files(progress) if plan.needs_git else {}
+    server.channel.send(WillSend(to_send, gone if policy.prunes else [], dict(history)))
     if sizes:
         rsync.send(server.connection, files.project, remote, sizes, progress)
     progress.step("sync", f"{amount}, sent to {name}" if sizes else f"{name} is up to date")
     if skipped := files.describe_skipped():
         progress.step("skip", skipped)
+    for warning in files.warnings:
+        progress.warn(warning)
     if gone and policy.prunes:
         progress.step("prune", f"deleted on {name}: {listed(gone)}")
     elif gone and not files.skips_data:

@@ -17,6 +17,7 @@ class _Code(TypedDict):
 class Code(_Code, total=False):
     """A summary of the run's manifest."""
 
+    git: str | None  # its folder under storage/git
     stored: int  # bytes of data
     prepared: str | None  # a hash of what `prepare` made
     large: dict[str, list[int]]  # only from hpckit 0.4, which linked these files: size and mtime in nanoseconds

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable
 
 from hpckit.environments.registry import environment_for
-from hpckit.script import command, environment, quoting
+from hpckit.script import command, container, environment, quoting
 from hpckit.script.directives import directive_lines, options_for
 from hpckit.script.layout import EXPORT_MARKER_FILES, STRICT_MODE, Script, paragraphs
 from hpckit.script.prepared import assets_file_for, variables_of_assets
 from hpckit.script.runtime import RUNTIME_LINE
-from hpckit.spec.env_files import LOCK_ENDING
+from hpckit.spec.env_files import LOCK_ENDING, PINS_NAME
 from hpckit.spec.experiment import DATA_FOLDERS, Experiment, is_rooted
 from hpckit.spec.project import Source
 from hpckit.spec.site import Site
@@ -43,10 +43,14 @@ def render_standalone(experiment: Experiment, source: Source, site: Site) -> str
     if experiment.sweep:
         _add_trial(script, experiment)
     script.experiment += environment.before_setup(experiment)
-    if experiment.sweep:
-        _add_own_copy(script, experiment, source)
+    own_copy = _own_copy(script, experiment, source) if experiment.sweep else []
+    if not experiment.container:
+        script.experiment += own_copy
     command.add_setup(script, experiment)
     command.add_run(script, experiment)
+    if experiment.container:
+        container.add_settings(script, experiment, source, shared=None)
+        container.move_experiment_inside(script, 'hpckit_run_container "$@"', before=own_copy)
     if takes_arguments or not experiment.vars:  # `getopts` and sourced files read them without a `$1`.
         script.main.append('hpckit_arguments=("$@")')
         script.start.append('hpckit_experiment "${hpckit_arguments[@]}"')
@@ -104,10 +108,20 @@ def _add_activation(script: Script, experiment: Experiment, source: Source) -> N
     if prepared := assets_file_for(experiment, source):
         script.set(prepared_file=prepared.file, prepare_command=prepared.command)
         if prepared.is_optional:
-            script.activation.append(f"hpckit_load_prepared_if_locked {environment_for(experiment).value}{LOCK_ENDING}")
+            _add_optional_assets(script, experiment, source)
         else:
             script.activation.append("hpckit_load_prepared")
     script.activation += environment.activation(experiment, None, None, is_committed=True)
+
+
+def _add_optional_assets(script: Script, experiment: Experiment, source: Source) -> None:
+    kind = environment_for(experiment)
+    lock = f"{kind.value}{LOCK_ENDING}" if kind.can_build else ""
+    script.activation.append(f"hpckit_load_prepared_if_locked {quoting.word(lock)}")
+    if experiment.models:
+        script.set(pins=os.path.relpath(source.project / PINS_NAME, source.folder))
+        models = (quoting.word(f"{model.repo}@{model.branch}") for model in experiment.repos)
+        script.activation += [*environment.cache_location(experiment), f"hpckit_use_cached_models {' '.join(models)}"]
 
 
 def _add_vars(script: Script, experiment: Experiment, source: Source, takes_arguments: bool) -> None:
@@ -166,7 +180,7 @@ def _export_param(name: str, param: Param, stride: int) -> str:
     return f"printf -v {name} %0{param.width or ''}d $(({param.low} + {offset})); export {name}"
 
 
-def _add_own_copy(script: Script, experiment: Experiment, source: Source) -> None:
+def _own_copy(script: Script, experiment: Experiment, source: Source) -> list[str]:
     """Let each task of a grid work in a copy of the clone. The paths in its settings are relative to the project."""
 
     def in_project(paths: Iterable[str]) -> list[str]:
@@ -181,7 +195,7 @@ def _add_own_copy(script: Script, experiment: Experiment, source: Source) -> Non
             if not holds_other_paths and folder not in outputs:
                 data_folders.append(folder)
     script.set(inputs=inputs, outputs=outputs, data_folders=data_folders)
-    script.experiment.append("hpckit_enter_own_copy")
+    return ["hpckit_enter_own_copy"]
 
 
 def _add_attempt(script: Script, experiment: Experiment) -> None:

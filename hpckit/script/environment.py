@@ -7,7 +7,7 @@ from pathlib import Path
 from hpckit.environments.registry import environment_for
 from hpckit.script import quoting
 from hpckit.script.layout import Script
-from hpckit.script.prepared import AssetPaths
+from hpckit.script.prepared import CACHE_VARIABLES, AssetPaths
 from hpckit.spec.experiment import VARIABLE, Experiment, is_rooted, resolve_path
 from hpckit.spec.site import Site
 
@@ -47,7 +47,8 @@ def cache_exports(paths: AssetPaths) -> list[str]:
 def add_environment(script: Script, experiment: Experiment, site: Site, is_submitted: bool) -> None:
     """Add the steps that come before the experiment's own variables. `script.activation` must be complete."""
     if experiment.environment_key:
-        script.start.append("hpckit_isolate conda" if needs_conda(script) else "hpckit_isolate all")
+        if not experiment.container:  # Its runtime may be in the shell's conda env.
+            script.start.append("hpckit_isolate conda" if needs_conda(script) else "hpckit_isolate all")
         if not is_submitted:  # A submitted job has hpckit's own BASH_ENV.
             script.start.append("unset BASH_ENV")
         if not experiment.keeps_pythonpath:
@@ -86,7 +87,26 @@ def var_exports(experiment: Experiment, swept: Container[str] = ()) -> list[str]
 
 def before_setup(experiment: Experiment) -> list[str]:
     """The experiment's own lines that every kind of script runs before `setup`. They are above the runtime line."""
-    return [f"export {name}={quoting.expanding(experiment.env[name])}" for name in _in_order_of_use(experiment.env)]
+    return [_export(name, experiment) for name in _in_order_of_use(experiment.env)]
+
+
+def cache_location(experiment: Experiment) -> list[str]:
+    """The entries of `env` that say where the models are, for a script that looks for them before it has set `env`."""
+    names = [name for name in ("HF_HOME", "HF_HUB_CACHE") if name in experiment.env]
+    return [f"export {name}={_value(name, experiment)}" for name in names]
+
+
+def _export(name: str, experiment: Experiment) -> str:
+    if name in CACHE_VARIABLES and experiment.repos:  # The job's view of that cache has the pinned commits.
+        return f"export {name}=${{HPCKIT_RUN_{name}:-{_value(name, experiment)}}}"
+    return f"export {name}={_value(name, experiment)}"
+
+
+def _value(name: str, experiment: Experiment) -> str:
+    value = experiment.env[name]
+    if name in ("HF_HOME", *CACHE_VARIABLES):  # Hugging Face's libraries expand `~` too.
+        value = re.sub("^~/", "${HOME}/", value)
+    return quoting.expanding(value)
 
 
 def _path_word(path: str, live_folder: Path | None) -> str:

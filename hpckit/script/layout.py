@@ -9,6 +9,8 @@ from hpckit.script.runtime import RUNTIME_LINE, functions_for
 
 STRICT_MODE = "set -eo pipefail"
 EXPORT_MARKER_FILES = "export HPCKIT_STOP_FILE=$HPCKIT_RUN_DIR/hpckit-stop HPCKIT_DONE_FILE=$HPCKIT_RUN_DIR/hpckit-done"
+# Other functions call these only in a job that has a container.
+CONTAINER_FUNCTIONS = frozenset({"hpckit_ask_host_for_ranks", "hpckit_choose_container_shell"})
 
 
 @dataclass(repr=False, eq=False)
@@ -26,7 +28,8 @@ class Script:
     experiment: list[str] = field(default_factory=list)  # the body of hpckit_experiment
     start: list[str] = field(default_factory=list)  # the body of hpckit_start, which leads up to the experiment
     main: list[str] = field(default_factory=list)  # the commands that end the script
-    unreached: set[str] = field(default_factory=set)  # fixed functions that the settings rule out
+    # The fixed functions that the settings rule out.
+    unreached: set[str] = field(default_factory=lambda: set(CONTAINER_FUNCTIONS))
 
     def export(self, **values: str | Path) -> None:
         self.exports += [f"export {name}={quoting.word(value)}" for name, value in values.items()]
@@ -59,7 +62,7 @@ class Script:
 
     def inline_text(self) -> str:
         """The script for `bash -c`. The experiment's lines come last, outside any function, and get its arguments."""
-        functions = functions_for("\n".join([*self.activation, *self.start]), self.unreached)
+        functions = functions_for("\n".join([*self.activation, *self.start, *self.experiment]), self.unreached)
         return paragraphs(self._settings(), functions, self.main, self.start, self.experiment)
 
     def _settings(self) -> list[str]:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from hpckit.environments.registry import environment_for
 from hpckit.spec.experiment import VARIABLE, Experiment
 from hpckit.spec.project import Source
+from hpckit.spec.repos import HUGGINGFACE
 from hpckit.util.files import short_hash
 
 FOLDER = ".hpckit"
+CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE")
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl")
 
 
@@ -30,16 +32,18 @@ class AssetsFile(NamedTuple):
 
     file: str  # relative to the experiment's folder
     command: str  # that makes it
-    is_optional: bool  # `conda` names an env that hpckit ships, and the user may have one of that name
+    is_optional: bool  # The user may have the models in a cache, or an env with the name of one that hpckit ships.
 
 
 def needs_assets(experiment: Experiment) -> bool:
-    return _is_certain(experiment) or environment_for(experiment).can_build
+    return bool(_is_certain(experiment) or experiment.models or environment_for(experiment).can_build)
 
 
 def _is_certain(experiment: Experiment) -> bool:
-    from_a_file = environment_for(experiment).must_build
-    return bool(from_a_file or experiment.models or experiment.datasets or experiment.prepare)
+    """Whether a script cannot run without `hpckit prepare`."""
+    is_built = environment_for(experiment).must_build or experiment.build
+    from_elsewhere = any(model.source != HUGGINGFACE for model in experiment.models)
+    return bool(is_built or from_elsewhere or experiment.datasets or experiment.prepare)
 
 
 def assets_file_for(experiment: Experiment, source: Source) -> AssetsFile | None:
@@ -48,7 +52,16 @@ def assets_file_for(experiment: Experiment, source: Source) -> AssetsFile | None
     used = variables_of_assets(experiment, source)
     # Any other setting may change with no need to prepare again. Committed scripts hold this list's hash, so a new
     # key may join the list only if it is set.
-    asked = [experiment.conda, experiment.venv, experiment.repos, experiment.prepare, used, bool(experiment.gpu_count)]
+    stored = experiment.to_json()
+    asked = [
+        stored.get("conda"),
+        stored.get("venv"),
+        experiment.repos,
+        experiment.prepare,
+        used,
+        bool(experiment.gpu_count),
+    ]
+    asked += [stored[key] for key in ("container", "build") if key in stored]
     flags = [w for name in used if experiment.where(f"vars.{name}") == "-s" for w in ("-s", f"{name}={used[name]}")]
     flags += ["--gpu", str(experiment.gpu_count)] if experiment.where("gpus") == "--gpu" else []
     file = str(Path(source.subfolder, source.file.name if source.file else ""))
@@ -59,8 +72,9 @@ def assets_file_for(experiment: Experiment, source: Source) -> AssetsFile | None
 
 
 def variables_of_assets(experiment: Experiment, source: Source) -> dict[str, str]:
-    """The vars that choose a model or a data set, or that `prepare` uses."""
-    named = re.findall(r"\$\{(\w+)", json.dumps([*experiment.models, *experiment.datasets]))
+    """The vars that choose a model or a data set, or that `prepare` or `build` uses."""
+    named = [name for repo in (*experiment.models, *experiment.datasets) for name in repo.var_names]
+    named += sorted(experiment.variables_in("build"))
     used = {name: experiment.vars[name] for name in named if name in experiment.vars}
     return used | {n: value for n, value in variables_of_prepare(experiment, source).items() if n in experiment.vars}
 

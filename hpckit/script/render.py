@@ -1,5 +1,6 @@
 """The scripts of submitted runs, and the bash that runs in a job's environment before the job is queued."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpckit.environments.conda_paths import find_conda
-from hpckit.script import command, environment, quoting
+from hpckit.script import command, container, environment, quoting
 from hpckit.script.directives import directive_lines, literal_pattern, options_for
 from hpckit.script.layout import EXPORT_MARKER_FILES, STRICT_MODE, Script, paragraphs
 from hpckit.script.prepared import AssetPaths
@@ -44,6 +45,7 @@ class RunPaths(NamedTuple):
     after_file: Path | None = None  # It lists the runs that the job waits for.
     checks_dependencies: bool = False  # Some had not ended at the submit, so the job has to find out how they did.
     chosen_vars: Sequence[str] = ()  # They get their values from a best trial that is not known yet.
+    mounts: Sequence[str] = ()  # what a container must see, each as PATH or PATH:ro
 
 
 def render_submitted(experiment: Experiment, source: Source, site: Site, run: RunPaths) -> str:
@@ -99,7 +101,7 @@ def render_session(experiment: Experiment, source: Source, site: Site, run: RunP
     """The script of a debug session, which ends after `idle` seconds without use, or never if that is 0."""
     title = f"# Debug session {printable(run.id)}, made by hpckit."
     script = Script(head=[title, *directive_lines(_options(experiment, site, run))])
-    script.export(HPCKIT_RUN_ID=run.id, HPCKIT_RUN_DIR=run.dir)
+    script.export(HPCKIT_RUN_ID=run.id, HPCKIT_RUN_DIR=run.dir, HPCKIT_RUN_CODE=source.project)
     kept = ["CUDA_VISIBLE_DEVICES", *experiment.vars, *experiment.env]
     if experiment.environment_key or site.modules_for(experiment):
         kept += ["PATH", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "VIRTUAL_ENV"]
@@ -124,7 +126,14 @@ def render_session(experiment: Experiment, source: Source, site: Site, run: RunP
     script.experiment.append("hpckit_extend_pythonpath")
     if experiment.setup:
         script.experiment.append(command.users_lines(experiment.setup))
-    script.experiment.append("hpckit_run_session")  # From here, it sees the variables that `setup` declares.
+    if experiment.container:
+        # What `setup` prints would be mixed into the data of an SSH connection.
+        script.experiment = ["exec 9>&1 >&2", *script.experiment, 'hpckit_start_container_shell "$1"']
+        container.add_settings(script, experiment, source, shared=None)
+        script.set(shared=run.mounts)
+        container.move_experiment_inside(script, "hpckit_run_session")
+    else:
+        script.experiment.append("hpckit_run_session")  # From here, it sees the variables that `setup` declares.
     script.main += [*_PREAMBLE, 'hpckit_exit_if_withdrawn "$HPCKIT_RUN_ID"', "hpckit_open_session", "hpckit_start"]
     return script.text()
 
@@ -156,6 +165,7 @@ def render_in_environment(
     """Bash that runs a command in the experiment's live folder, with its environment and variables."""
     alone = replace(experiment, run=run, setup=None, launcher=None)
     script = Script(main=[STRICT_MODE, f"cd {quoting.word(source.folder)}"])
+    script.export(HPCKIT_RUN_CODE=source.project)
     script.activation += environment.asset_lines(alone, paths, None)
     environment.add_environment(script, alone, site, is_submitted=False)
     script.experiment += [
@@ -163,10 +173,15 @@ def render_in_environment(
         *environment.before_setup(alone),
         command.command_text(alone),
     ]
+    if experiment.container:
+        container.add_settings(script, replace(alone, gpus=None, sbatch={}), source, shared=None)
+        container.move_experiment_inside(script, 'hpckit_in_container hpckit_run_strictly "$@"')
     return script.inline_text()
 
 
-def render_prepared(experiment: Experiment, paths: AssetPaths, checks: Sequence[str], made: Sequence[str]) -> str:
+def render_prepared(
+    experiment: Experiment, source: Source, paths: AssetPaths, checks: Sequence[str], made: Sequence[str]
+) -> str:
     """The file in a clone that a committed script sources.
 
     A script from any release may source it. So it brings its own functions, except `hpckit_unprepared`.
@@ -174,7 +189,11 @@ def render_prepared(experiment: Experiment, paths: AssetPaths, checks: Sequence[
     lines = [f"{check} || hpckit_unprepared" for check in checks]
     if made:
         lines.append(f"hpckit_made={quoting.array(made)}")
-    activation = environment.activation(experiment, paths.prefix, None) if paths.prefix else []
+    activation = []
+    if paths.prefix:
+        to_project = quoting.word(os.path.relpath(source.project, source.folder))
+        activation.append(f"HPCKIT_RUN_CODE=$(cd -P {to_project} && pwd) && export HPCKIT_RUN_CODE")
+        activation += environment.activation(experiment, paths.prefix, None)
     return paragraphs(
         ["# Made by `hpckit prepare` for this clone and this user.", *lines],
         functions_for("\n".join(activation)),
@@ -240,6 +259,9 @@ def _add_experiment(
     if run.profiler:
         script.experiment.append(f"export HPCKIT_RUN_PROFILER={run.profiler}")
     command.add_run(script, experiment)
+    if experiment.container:
+        container.add_settings(script, experiment, source, run.mounts)
+        container.move_experiment_inside(script, "hpckit_run_container")
 
 
 def _add_attempt(script: Script, experiment: Experiment, run: RunPaths) -> None:

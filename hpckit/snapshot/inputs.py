@@ -2,10 +2,12 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from pathlib import Path
 
+from hpckit.spec.env_files import DOCKER
 from hpckit.spec.experiment import DATA_FOLDERS, Experiment, is_rooted, resolve_path
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
@@ -43,12 +45,25 @@ def find_roles(
                     roles.outside_inputs.add(str(path))
                 else:
                     raise BadValue(f"the input {typed} is outside the project. Use its full path in the program.")
+    _add_image_file(roles, experiment, source)
     for typed in experiment.outputs:
         with problems.at(experiment.where("outputs")):
             roles.outputs |= _find_output(typed, source, roles.inputs)
     if experiment.inputs != ():
         roles.data_folders = _data_folders(experiment, source) - roles.outputs
     return roles
+
+
+def _add_image_file(roles: Roles, experiment: Experiment, source: Source) -> None:
+    """A container's image is too large to store, so it is watched like an input."""
+    if not experiment.container or experiment.container.value.startswith(DOCKER):
+        return
+    with suppress(BadValue):  # Its path may have a variable that a module sets.
+        path = resolve_path(experiment.container.value, source.folder)
+        if path.is_relative_to(source.project) and path.exists():
+            roles.inputs.add(os.path.relpath(path, source.project))
+        elif path.is_file():
+            roles.outside_inputs.add(str(path))
 
 
 def usual_data_folders(source: Source) -> set[str]:

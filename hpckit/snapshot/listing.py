@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from hpckit.errors import InputError
@@ -36,6 +37,7 @@ _MAX_LEFT_OUT = 5000
 SLURM_LOG = lazy_pattern(r"slurm-[0-9]+(_[0-9]+)?\.out")
 # A build writes these into a package. git ignores them, but the package cannot be imported without them.
 _BUILT_IN_PLACE = lazy_pattern(r".*\.(so|dylib)|_{0,2}version_{0,2}\.py|.*_pb2(_grpc)?\.py")
+_EXTENSION_MODULE = lazy_pattern(r"\w+\.(cpython-[\w-]+|abi3)\.so")  # Its folder needs no __init__.py.
 # An empty copy of these would mislead the tools that look for them.
 _NOT_RECREATED = lazy_pattern(r"\..*|.*\.(egg|dist)-info|node_modules")
 
@@ -64,7 +66,9 @@ class Listing:
         self.left_out: list[str] = []  # ignored files, and with a final slash the folders that have too many to list
         self.dotenv: list[str] = []
         self.senders_variables: list[str] = []  # the names that are set on the machine that sent the project
-        self.checkout: Checkout | None = None
+        self.checkouts: dict[str, Checkout] = {}  # by their folders, each of which is empty or ends with a slash
+        self.empty_submodules: list[str] = []
+        self.sent_git: str | None = None  # the id of the copy of git's history that another machine has sent
         self.storage = os.path.realpath(storage)
         self._experiment_folder = source.subfolder
         self._follows_links = follows_links
@@ -97,6 +101,27 @@ class Listing:
                 self._add_link_target(path)
         self._store_or_link_data()
         self.left_out = [path for path in self.left_out if not self.has(path) and not self._is_output(path)]
+
+    @property
+    def checkout(self) -> Checkout | None:
+        return self.checkouts.get("")
+
+    def link_built_files(self, built: Path, prefix: str = "") -> None:
+        """Gives the job the files that its environment's build has made, in place of those made by hand."""
+        for entry in list_folder(built / prefix):
+            path = prefix + entry.name
+            # Tools write in their hidden folders, so those are real ones.
+            if entry.is_dir(follow_symlinks=False) and (path in self.folders or entry.name.startswith(".")):
+                if path not in self.links:
+                    self.folders.add(path)
+                    self.emptied.discard(path)
+                    self.link_built_files(built, f"{path}/")
+            elif path not in self.folders and path not in self.inputs and not self._is_output(path):
+                self.files.pop(path, None)
+                self.stored.pop(path, None)
+                self.links[path] = entry.path
+        if not prefix:
+            self.left_out = [path for path in self.left_out if not self.has(path)]
 
     def has(self, path: str) -> bool:
         """Returns whether the job will find what the live project has at this path."""
@@ -131,7 +156,8 @@ class Listing:
 
         note = SyncNote.read(self.root)
         if note.checkout:
-            self.checkout = Checkout(set(), note.checkout[0], set(note.checkout[1]))
+            self.checkouts[""] = Checkout(set(), note.checkout[0], set(note.checkout[1]))
+        self.sent_git = note.git
         self._sent, self._deleted = set(note.files), set(note.deleted)
         self.left_out += note.left_out
         self.dotenv += note.dotenv
@@ -146,8 +172,10 @@ class Listing:
         if ".git" in names:
             checkout = read_checkout(folder, self._folders_git_must_skip(prefix))
             rules = GitRules(prefix, checkout.paths) if checkout else PatternRules()
-            if not prefix:
-                self.checkout = checkout
+            if checkout:
+                self.checkouts[prefix] = checkout
+        elif not names and any(prefix[len(top) : -1] in found.paths for top, found in self.checkouts.items()):
+            self.empty_submodules.append(prefix[:-1])  # git lists no other folder.
         rules = rules.inside(folder, prefix, ".gitignore" in names)
         is_package = "__init__.py" in names
         is_home = not prefix and self.root == Path.home().resolve()
@@ -165,7 +193,7 @@ class Listing:
                 continue
             elif SLURM_LOG.fullmatch(entry.name) and not self._is_committed_or_sent(path):
                 self.ignored.append(path)
-            elif rules.includes(path, is_folder=False) or (is_package and _BUILT_IN_PLACE.fullmatch(entry.name)):
+            elif rules.includes(path, is_folder=False) or _is_built_in_place(entry.name, is_package):
                 self._add_file(path, entry)
             else:
                 self.ignored.append(path)
@@ -214,6 +242,9 @@ class Listing:
             self._add_data_folder(path, rules if included else IGNORE_ALL)
         elif not included and _is_subpackage(entry):
             self._add_data_folder(path, rules)  # A pattern such as `data/` ignores this subpackage by accident.
+        elif not included and _holds_only_extensions(entry):
+            self.folders.add(path)
+            self._walk(f"{path}/", list_folder(entry), IGNORE_ALL)
         elif not included:
             self._add_ignored_folder(path, entry.name)
         elif entry.is_symlink():
@@ -394,6 +425,20 @@ class Listing:
 
 def _total_size(files: dict[str, os.stat_result]) -> int:
     return sum(status.st_size for status in files.values())
+
+
+def _is_built_in_place(name: str, is_in_a_package: bool) -> bool:
+    return bool((_BUILT_IN_PLACE if is_in_a_package else _EXTENSION_MODULE).fullmatch(name))
+
+
+def _holds_only_extensions(folder: Entry) -> bool:
+    """git lists no file of such a package, so it looks like an ignored folder."""
+    if not folder.name.isidentifier():
+        return False
+    with suppress(OSError), os.scandir(folder) as entries:
+        names = [entry.name for entry in islice(entries, 20) if not NEVER_COPIED.fullmatch(entry.name)]
+        return bool(names) and all(map(_EXTENSION_MODULE.fullmatch, names))
+    return False
 
 
 def _is_subpackage(folder: Entry) -> bool:

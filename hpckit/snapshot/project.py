@@ -18,7 +18,7 @@ from hpckit.snapshot.inputs import usual_data_folders
 from hpckit.snapshot.listing import Listing
 from hpckit.snapshot.live_paths import drops_pythonpath, live_paths
 from hpckit.snapshot.program import Program
-from hpckit.snapshot.walk import walk
+from hpckit.snapshot.walk import parents, walk
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import Source
 from hpckit.spec.secrets import searchable
@@ -70,7 +70,33 @@ class Project:
         manifest.left_out = [path for path in listing.left_out if not path.endswith("/")]
         manifest.variable_names = sorted({*manifest.variable_names, *self.program.variable_names()})
         manifest.drops_pythonpath = bool(drops_pythonpath(self.experiment, self.program))
+        if not dry_run:
+            self._copy_git(manifest, store.root, progress)
         return manifest
+
+    def _copy_git(self, manifest: Manifest, storage: Path, progress: Progress) -> None:
+        listing = self.listing
+        if listing.checkouts:
+            from hpckit.snapshot.git_copy import GitCopy, descriptions
+
+            if copy_id := GitCopy(listing).store(storage, progress):
+                manifest.git = copy_id
+                manifest.git_folders = [f"{prefix}.git" for prefix in descriptions(storage, copy_id)]
+                manifest.git_ignored = self._unknown_to_git()
+        outer = Path(os.path.realpath(storage), "runs").parents
+        if ".git" not in manifest.git_folders and any(os.path.lexists(folder / ".git") for folder in outer):
+            manifest.git_folders.append(".git")
+
+    def _unknown_to_git(self) -> list[str]:
+        """The job's `.gitignore` files may miss these: a pattern for a folder does not match a link, for example."""
+        listing = self.listing
+        uncommitted = {prefix + path for prefix, found in listing.checkouts.items() for path in found.uncommitted}
+        shown = uncommitted.union(*map(parents, uncommitted))
+        data_folders = [folder for folder in listing.data_folders if folder not in shown]
+        others = (*listing.links, *listing.dotenv, *listing.stored)
+        return sorted(
+            [*data_folders, *(path for path in others if path not in shown and not is_under(path, data_folders))]
+        )
 
     def read_in_place(self) -> list[str]:
         """Returns the frozen and stored files that a command names by a full path, so that it reads the original."""
@@ -87,6 +113,7 @@ class Project:
             snapshot=manifest.snapshot,
             commit=checkout.commit if checkout else None,
             uncommitted=len(checkout.uncommitted - not_frozen) if checkout else 0,
+            git=manifest.git or None,
             files=len(manifest.frozen),
             stored=sum(size for _, size, _ in manifest.stored.values()),
             prepared=short_hash(str([(path, entry[0]) for path, entry in prepared if entry])) if prepared else None,

@@ -14,6 +14,7 @@ _SOURCES = {
     "_hpckit_call.py": _STANDALONE / "executor_call.py",
     "_hpckit_manifest.py": _STANDALONE / "manifest.py",
     "_hpckit_tree.py": _STANDALONE / "work_tree.py",
+    "_hpckit_git_folders.py": _STANDALONE / "git_folders.py",
     "_hpckit_taken.py": _STANDALONE / "taken.py",
     "_hpckit_earlier_outputs.py": _STANDALONE / "earlier_outputs.py",
     "_hpckit_copy_on_write.py": _STANDALONE / "copy_on_write.py",

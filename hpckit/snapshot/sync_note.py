@@ -18,6 +18,7 @@ class FileManifest(TypedDict):
     folders: list[str]
     inputs: list[str]
     checkout: list[Any] | None
+    git: str | None
     skips_data: bool
     data_folders: list[str]
     left_out: list[str]
@@ -39,6 +40,7 @@ class SyncNote:
     links: dict[str, str] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     checkout: list[Any] | None = None  # the commit, and the files that differ from it
+    git: str | None = None  # the id of the copy of its history, under storage/git
     deleted: list[str] = field(default_factory=list)  # data that is kept here, although the sender has deleted it
     data_folders: list[str] = field(default_factory=list)  # These three fields are copied from the sender's Listing.
     left_out: list[str] = field(default_factory=list)
@@ -56,7 +58,7 @@ class SyncNote:
 
     def take_facts(self, manifest: FileManifest) -> None:
         """Copies what the sender says about its project, apart from the files themselves."""
-        for name in ("links", "folders", "checkout", "data_folders", "left_out", "dotenv", "variables"):
+        for name in ("links", "folders", "checkout", "git", "data_folders", "left_out", "dotenv", "variables"):
             setattr(self, name, manifest[name])
 
     def save(self, project: Path) -> None:

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from hpckit.spec import clouds, env_files, outcomes, training, values
+from hpckit.spec.env_files import EnvSpec
 from hpckit.spec.outcomes import Metric, Results
 from hpckit.spec.problems import BadValue
-from hpckit.spec.repos import Repo, read_datasets, read_models, write_repos
+from hpckit.spec.repos import MAX_SWEPT_REPOS, Repo, read_datasets, read_models, write_repos
 from hpckit.spec.sweep import Sweep, read_sweep
 from hpckit.spec.training import DEFAULT_WARNING, Notice
 from hpckit.spec.units import Gpus
@@ -51,11 +52,27 @@ def _rebase_paths(paths: tuple[str, ...], base: str) -> tuple[str, ...]:
     return tuple(_rebase_path(path, base) for path in paths)
 
 
-def _rebase_conda(value: str, base: str) -> str:
-    if is_rooted(value) or not (is_path(value) or env_files.is_conda_file(value)):
-        return value
+def _rebase_environment(spec: EnvSpec, base: str) -> EnvSpec:
+    if spec.value.startswith(env_files.DOCKER):
+        return spec
+    return spec._replace(value=_rebase_path(spec.value, base))
+
+
+def _rebase_conda(spec: EnvSpec, base: str) -> EnvSpec:
+    value = spec.value
+    if is_rooted(value) or not (is_path(value) or env_files.is_conda_file(value) or env_files.is_pixi_file(value)):
+        return spec
     moved = _rebase_path(value, base)
-    return moved if moved.startswith(("/", "./", "../")) else f"./{moved}"  # Without `./`, it would be a name.
+    if not moved.startswith(("/", "./", "../")):  # Without `./`, it would be a name.
+        moved = f"./{moved}"
+    return spec._replace(value=moved)
+
+
+_CONDA = Key(env_files.conda_value, EnvSpec.as_typed, _rebase_conda, is_environment=True)
+_VENV = Key(env_files.venv_value, EnvSpec.as_typed, _rebase_environment, is_environment=True)
+_CONTAINER = Key(
+    env_files.container_value, lambda spec: spec.as_typed("image"), _rebase_environment, is_environment=True
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,8 +95,10 @@ class Experiment:
     constraint: Annotated[str | None, Key(values.line, is_sbatch_option=True)] = None
     sbatch: Mapping[str, str | bool] = field(default_factory=dict)  # True is a bare flag.
     modules: Annotated[tuple[str, ...], Key(values.words)] = ()
-    conda: Annotated[str | None, Key(env_files.conda_value, rebase=_rebase_conda, is_environment=True)] = None
-    venv: Annotated[str | None, Key(env_files.venv_value, rebase=_rebase_path, is_environment=True)] = None
+    conda: Annotated[EnvSpec | None, _CONDA] = None
+    venv: Annotated[EnvSpec | None, _VENV] = None
+    container: Annotated[EnvSpec | None, _CONTAINER] = None
+    build: Annotated[str | None, Key(lambda node: values.setup(node).strip() or None)] = None
     # An empty list differs from None: it also keeps the data folders from the job.
     inputs: Annotated[tuple[str, ...] | None, Key(values.lines, rebase=_rebase_paths)] = None
     outputs: Annotated[tuple[str, ...], Key(values.lines, rebase=_rebase_paths)] = ()
@@ -120,7 +139,14 @@ class Experiment:
 
     @property
     def repos(self) -> list[Repo]:
-        return list(dict.fromkeys(repo.with_vars(self.vars) for repo in (*self.models, *self.datasets)))
+        """The models and data sets. In a sweep, these are the ones of all its trials."""
+        repos = (*self.models, *self.datasets)
+        return list(dict.fromkeys(repo.with_vars(trial) for repo in repos for trial in self._values_for(repo)))
+
+    def _values_for(self, repo: Repo) -> list[Mapping[str, str]]:
+        if not self.sweep:
+            return [self.vars]
+        return [{**self.vars, **swept} for swept in self.sweep.values_of(repo.var_names, MAX_SWEPT_REPOS)]
 
     @property
     def keeps_pythonpath(self) -> bool:
@@ -141,6 +167,10 @@ class Experiment:
     def command_text(self) -> str:
         """`setup` and `run` as one text, for searching."""
         return f"{self.setup or ''}\n{self.run if isinstance(self.run, str) else ' '.join(self.run)}"
+
+    def variables_in(self, *keys: str) -> set[str]:
+        """The variables that the bash under these keys names."""
+        return {match[1] for key in keys for match in re.finditer(r"\$\{?(\w+)", getattr(self, key) or "")}
 
     def without_full_paths(self) -> "Experiment":
         """Drop the inputs that have a full path. They are on the machine that runs the job, perhaps not here."""

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpckit.errors import InputError
-from hpckit.spec import sbatch_options, sizes, sweep, training_checks, values
+from hpckit.spec import env_checks, sbatch_options, sizes, sweep, training_checks, values
 from hpckit.spec.config import Defaults, project_defaults
 from hpckit.spec.experiment import ENVIRONMENT_KEYS, VARIABLE, Experiment
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
@@ -228,15 +228,24 @@ def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Ex
             keys[group][name] = setting.value
         else:
             keys[key] = setting.value
-    for key in keys.keys() & {"models", "datasets"}:
-        repos = keys.pop(key)
-        with problems.at(merged[key].where):
-            keys[key] = tuple(repo for repo in repos if repo.with_vars(keys["vars"]))
     keys.setdefault("name", layers[0]["name"].value)
     experiment = Experiment(**keys, origins={key: setting.where for key, setting in merged.items()})
+    experiment = _without_bad_repos(experiment, problems)
+    env_checks.check(experiment, problems)
     training_checks.check(experiment, problems)
     sizes.check(experiment, problems)
     return experiment
+
+
+def _without_bad_repos(experiment: Experiment, problems: Problems) -> Experiment:
+    """An entry of `models` or `datasets` can be checked only when its vars have their values."""
+    checked = replace(experiment, models=(), datasets=())
+    for key in ("models", "datasets"):
+        with problems.at(experiment.where(key)):
+            with_entries = replace(checked, **{key: getattr(experiment, key)})
+            if with_entries.repos:
+                checked = with_entries
+    return checked
 
 
 def _merge(merged: Layer, layer: Layer, problems: Problems) -> None:

@@ -10,6 +10,7 @@ from hpckit.spec.yamltree import Node
 from hpckit.util.patterns import lazy_pattern
 
 HUGGINGFACE, MODELSCOPE = "huggingface", "modelscope"
+MAX_SWEPT_REPOS = 100  # that one entry stands for
 _SOURCES = {"huggingface": HUGGINGFACE, "hf": HUGGINGFACE, "modelscope": MODELSCOPE}
 _NAME = lazy_pattern(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _VAR = lazy_pattern(r"\$\{(\w+)\}")
@@ -27,6 +28,10 @@ class Repo(NamedTuple):
     @property
     def branch(self) -> str:
         return self.revision or ("master" if self.source == MODELSCOPE else "main")
+
+    @property
+    def var_names(self) -> list[str]:
+        return [name for text in (self.repo, self.revision or "", *self.config) for name in _VAR.findall(text)]
 
     def with_vars(self, variables: Mapping[str, str]) -> "Repo":
         """Fill in each `${var}`, which lets -s choose the model. Raise BadValue if the result is not valid."""

@@ -28,6 +28,7 @@ class Site(NamedTuple):
     cuda: str | None = None  # the newest version that the nodes' drivers support
     debug: str = "salloc"  # what allocates a debug session: `salloc` or `sbatch`
     debug_ssh: str | None = None  # how SSH reaches its node: `jump` or `srun`. With None, hpckit finds out.
+    container: str | None = None  # what runs a docker:// image: `apptainer` or `pyxis`. With None, hpckit finds out.
 
     def modules_for(self, experiment: Experiment) -> list[str]:
         return list(dict.fromkeys((*self.modules, *experiment.modules)))
@@ -57,6 +58,8 @@ def _read(key: str, node: Node) -> str | tuple[str, ...]:
         return _one_of(values.word(node), ("salloc", "sbatch"))
     if key == "debug_ssh":
         return _one_of(values.word(node), ("jump", "srun"))
+    if key == "container":
+        return _one_of(values.word(node).replace("singularity", "apptainer"), ("apptainer", "pyxis"))
     if key == "cuda":
         version = re.fullmatch(r"([0-9]{2})(\.[0-9]+)?(\.[0-9]+)?", values.word(node))
         if not version:

@@ -89,6 +89,16 @@ class Sweep(NamedTuple):
     def is_search(self) -> bool:
         return self.method != "grid" or bool(self.asha)
 
+    def values_of(self, names: Collection[str], limit: int) -> list[dict[str, str]]:
+        """Every combination of values that a trial may have for these vars."""
+        params = {name: param for name, param in self.params.items() if name in names}
+        entries = {tuple(item for item in entry.items() if item[0] in names): None for entry in self.combinations}
+        count = max(len(entries), 1) * math.prod(param.size for param in params.values())
+        if count > limit or any(param.is_continuous for param in params.values()):
+            raise BadValue(f"the sweep would need more than {limit} downloads for one entry. Sweep over fewer values.")
+        columns = [[(name, param.at(index)) for index in range(param.size)] for name, param in params.items()]
+        return [dict([*entry, *row]) for entry in entries or [()] for row in itertools.product(*columns)]
+
     def without(self, names: Collection[str]) -> "Sweep":
         rest = ({name: text for name, text in entry.items() if name not in names} for entry in self.combinations)
         distinct = list({tuple(entry.items()): entry for entry in rest}.values()) if names else self.combinations

@@ -51,6 +51,9 @@ class Manifest:
         self.data_folders: list[str] = []
         self.left_out: list[str] = []  # ignored files
         self.dotenv: dict[str, dict[str, str]] = {}  # for each .env file, a checksum of each entry
+        self.git = ""  # the folder under storage/git that the job's repositories are made from
+        self.git_folders: list[str] = []  # each `.git` that the job gets
+        self.git_ignored: list[str] = []  # paths that the job has, and that its git must not list as untracked
         self.variable_names: list[str] = []  # the environment variables that the code may read
         self.prepare_variables: list[str] = []
         self.takes_outputs = False  # of the runs that it waits for
@@ -152,7 +155,9 @@ class Manifest:
                 path = prefix + entry.name
                 if path in folders and entry.is_dir(follow_symlinks=False):
                     yield from walk(f"{path}/")
-                elif entry.name != "__pycache__" and not self.is_as_submitted(path, entry.path, changed):
+                elif entry.name == "__pycache__" or path in self.git_folders:
+                    continue
+                elif not self.is_as_submitted(path, entry.path, changed):
                     yield path
 
         return walk("")

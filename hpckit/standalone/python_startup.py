@@ -18,7 +18,8 @@ def frozen_path(path: str) -> str:
     relative = os.path.relpath(os.path.realpath(path), live)
     copy = os.path.realpath(os.path.join(tree, relative))
     is_inside = relative.split(os.sep)[0] != os.pardir and (copy + os.sep).startswith(tree + os.sep)
-    return copy if is_inside and (os.path.exists(copy) or os.path.exists(copy + ".py")) else path
+    endings = ["", ".py", *importlib.machinery.EXTENSION_SUFFIXES]  # The path may name a module.
+    return copy if is_inside and any(os.path.exists(copy + ending) for ending in endings) else path
 
 
 def redirect_imports() -> None:

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import NoReturn
 
+    from hpckit.standalone import git_folders
     from hpckit.standalone import manifest as files
     from hpckit.standalone.earlier_outputs import Conflict, EarlierOutputs, Overwritten
     from hpckit.standalone.taken import FILE, FOLDER, REMOVED, Entry, Taken
 else:
+    import _hpckit_git_folders as git_folders
     import _hpckit_manifest as files
     from _hpckit_earlier_outputs import Conflict, EarlierOutputs, Overwritten
     from _hpckit_taken import FILE, FOLDER, REMOVED, Entry, Taken
@@ -46,7 +48,22 @@ class WorkTree:
             self._fill()
             os.rename(self.draft, self.root)
         self._write_dotenv()
+        self._make_git_folders()
         _remove(f"{self.run_folder}/{files.CHANGED_NAME}")
+
+    def _make_git_folders(self) -> None:
+        manifest = self.manifest
+        stored = f"{manifest.storage}/git/{manifest.git}"
+        try:
+            if manifest.git:
+                git_folders.make_git_folders(stored, self.root, manifest.git_ignored)
+        except FileNotFoundError:
+            _refuse_to_start(
+                f"the copy of its git history is gone from storage ({stored}), perhaps because of a purge",
+                "Submit again from the project.",
+            )
+        if ".git" in manifest.git_folders:
+            git_folders.hide_outer_repository(self.root)
 
     def _check_live_files(self) -> None:
         manifest = self.manifest
@@ -292,6 +309,9 @@ class WorkTree:
             taken.forget_changed(_run_id())
             taken.save(self.run_folder)
             taken.tidy(self.draft + ".tmp")
+        for path in manifest.git_folders:
+            if not git_folders.has_own_objects(f"{self.root}/{path}"):
+                _remove(f"{self.root}/{path}")
         for path in copies:
             os.link(manifest.source(path), self.draft + ".tmp")
             os.rename(self.draft + ".tmp", f"{self.root}/{path}")

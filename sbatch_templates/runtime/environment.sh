@@ -80,10 +80,40 @@ hpckit_load_prepared() {
   if [[ -f $hpckit_prepared_file ]]; then source "$hpckit_prepared_file"; else hpckit_unprepared; fi
 }
 
-# Without the lock file $1, the project does not use the env that hpckit ships, and needs no `hpckit prepare`.
+# Without the lock file $1, the project does not use an env that hpckit ships, and needs no `hpckit prepare`.
 hpckit_load_prepared_if_locked() {
   # shellcheck source=/dev/null
   if [[ -f $hpckit_prepared_file ]]; then source "$hpckit_prepared_file"; elif [[ -f $1 ]]; then hpckit_unprepared; fi
+}
+
+# A colleague who has the models in a Hugging Face cache needs no `hpckit prepare`. Each argument is REPO@REVISION.
+# The job gets a cache of its own, in which each of those branches is at the commit that the file $hpckit_pins has.
+hpckit_use_cached_models() {
+  local cache=${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/hub} view=$HPCKIT_RUN_DIR/hpckit-models
+  local model revision folder commit missing=()
+  if [[ -f $hpckit_prepared_file ]]; then return; fi
+  for model; do
+    revision=${model#*@} model=${model%@*}
+    folder=models--${model//\//--}
+    commit=$({ grep -sF "\"huggingface:models/$model@$revision\"" "$hpckit_pins" || echo "$revision"; } | grep -oE '[0-9a-f]{40}' | tail -n 1) ||
+      commit=$(cat "$cache/$folder/refs/$revision" 2>/dev/null) || true
+    if [[ ! $commit || ! -d $cache/$folder/snapshots/$commit ]]; then
+      missing+=("  hf download $model --revision ${commit:-$revision}")
+      continue
+    fi
+    mkdir -p "$(dirname "$view/$folder/refs/$revision")"
+    ln -sfn "$cache/$folder/snapshots" "$view/$folder/snapshots"
+    printf %s "$commit" >"$view/$folder/refs/$revision"
+    [[ -e $view/$folder/refs/main ]] || printf %s "$commit" >"$view/$folder/refs/main"
+  done
+  if ((${#missing[@]})); then
+    printf '%s\n' "The cache $cache lacks a model. Run this once, where there is internet:" "${missing[@]}" \
+      "If you have hpckit, this does the same: $hpckit_prepare_command" >&2
+    exit 1
+  fi
+  for folder in "$cache"/*--*; do [[ -e $view/${folder##*/} ]] || ln -s "$folder" "$view"; done
+  unset TRANSFORMERS_CACHE PYTORCH_TRANSFORMERS_CACHE SENTENCE_TRANSFORMERS_HOME
+  export HF_HUB_CACHE=$view HPCKIT_RUN_HF_HUB_CACHE=$view HF_HUB_OFFLINE=1 HPCKIT_RUN_CACHES=$cache
 }
 
 # The file from `hpckit prepare` also calls this, so the name must not change.

@@ -75,21 +75,27 @@ hpckit_share_setup() {
 hpckit_start_nodes() {
   local hpckit_cpus=$((SLURM_CPUS_PER_TASK * ${SLURM_NTASKS_PER_NODE:-1}))
   local hpckit_options=(--kill-on-bad-exit=1 --wait=0 --export=ALL)
-  if [[ $hpckit_launcher == srun && $SLURM_CLUSTER_NAME ]]; then
+  if [[ $hpckit_host_starts_ranks ]]; then
+    hpckit_ask_host_for_ranks </dev/null &
+  elif ! hpckit_needs_srun; then
+    bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_node </dev/null &
+  elif [[ $hpckit_launcher == srun ]]; then
     if [[ $hpckit_overcommit ]]; then
       hpckit_options+=(--overcommit --cpus-per-task=1)
     elif ((hpckit_cpus)); then
       hpckit_options+=("--cpus-per-task=$((hpckit_cpus / hpckit_ranks))")
     fi
     srun --ntasks="$WORLD_SIZE" --ntasks-per-node="$hpckit_ranks" "${hpckit_options[@]}" \
-      bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_rank </dev/null &
-  elif [[ $hpckit_launcher != srun ]] && ((${SLURM_JOB_NUM_NODES:-1} > 1)); then
+      "${hpckit_enter[@]}" bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_rank </dev/null &
+  else
     if ((hpckit_cpus)); then hpckit_options+=("--cpus-per-task=$hpckit_cpus"); fi
     srun --ntasks="$HPCKIT_RANK_NODES" --ntasks-per-node=1 --cpu-bind=none "${hpckit_options[@]}" \
-      bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_node </dev/null &
-  else
-    bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_node </dev/null &
+      "${hpckit_enter[@]}" bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_node </dev/null &
   fi
+}
+
+hpckit_needs_srun() {
+  if [[ $hpckit_launcher == srun ]]; then [[ $SLURM_CLUSTER_NAME ]]; else ((${SLURM_JOB_NUM_NODES:-1} > 1)); fi
 }
 
 # Starts the ranks of one node.

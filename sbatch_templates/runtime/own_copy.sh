@@ -17,6 +17,7 @@ hpckit_enter_own_copy() {
       if [[ $path/ == "$clone"/* ]]; then export PYTHONPATH=$HPCKIT_RUN_DIR/work${path#"$clone"}${PYTHONPATH:+:$PYTHONPATH}; fi
     done < <(sed -nE "/^\//p; s#^MAPPING[^']*'[^']*': '([^']*)/[^/']*'.*#\1#p" "$packages"/{*.pth,__editable__*.py} 2>/dev/null || true)
   done
+  export HPCKIT_RUN_CODE=$HPCKIT_RUN_DIR/work # for the editable installs of a built env
   cd "$HPCKIT_RUN_DIR/work${hpckit_subfolder:+/$hpckit_subfolder}" || exit
 }
 

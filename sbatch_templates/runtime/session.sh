@@ -7,6 +7,7 @@ hpckit_open_session() {
   hpckit_private=$(mktemp -d /tmp/hpckit-XXXXXXXX) || exit
   trap hpckit_close_session EXIT
   trap 'hpckit_note signal TERM; exit 143' TERM HUP
+  export GIT_CEILING_DIRECTORIES=${HPCKIT_RUN_DIR%/runs/*} # The copy of a laptop's project is not in that repository.
   cd "$hpckit_folder" || exit
 }
 
@@ -23,7 +24,7 @@ hpckit_run_session() {
   # Lightning and JAX take these for a sign that srun has started every rank.
   export SLURM_JOB_NAME=interactive SHELL=${SHELL:-/bin/bash}
   unset "${!SLURM_STEP_@}" SLURM_STEPID
-  hpckit_choose_shell
+  if [[ $hpckit_has_container ]]; then hpckit_choose_container_shell; else hpckit_choose_shell; fi
   hpckit_start_terminal
   hpckit_start_sshd
   hpckit_note ready "${SLURMD_NODENAME:-$HOSTNAME}" "$hpckit_private" "${hpckit_tmux_pid:+with-}tmux" \

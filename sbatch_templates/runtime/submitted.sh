@@ -44,6 +44,8 @@ hpckit_enter_frozen_code() {
   hpckit_files start # This fills the working folder, or fails if a file is not as it was submitted.
   unset HPCKIT_RUN_DOTENV
   if [[ -L $hpckit_tree/.venv ]]; then export UV_NO_SYNC=1; fi # uv would point the live venv at this copy.
+  HPCKIT_RUN_CODE=$(cd -P "$hpckit_tree" && pwd) # The editable installs of a built env import from here.
+  export HPCKIT_RUN_CODE GIT_CEILING_DIRECTORIES=${HPCKIT_RUN_DIR%/runs/*} # The storage may be in another repository.
   cd "$hpckit_tree${hpckit_subfolder:+/$hpckit_subfolder}" || exit
   # shellcheck source=/dev/null
   source "$BASH_ENV"

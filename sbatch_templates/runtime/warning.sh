@@ -74,13 +74,13 @@ hpckit_start_sentinel() {
   hpckit_sentinel=$!
 }
 
-# Under a launcher, each rank sees the stop file and signals its own program.
+# Under a launcher, each rank sees the stop file and signals its own program. So does a container.
 hpckit_ask_to_stop() {
   hpckit_warned=1 hpckit_deadline=$((SECONDS + hpckit_warn_before))
   echo "hpckit: the job is about to end, so the program is asked to stop."
   touch "$HPCKIT_STOP_FILE"
   if [[ $hpckit_is_trial ]]; then hpckit_note warned stop; fi
-  if [[ $hpckit_warn_signal && ! $hpckit_launcher ]] && ! hpckit_send_warning "$hpckit_pid"; then
+  if [[ $hpckit_warn_signal && ! $hpckit_launcher$hpckit_has_container ]] && ! hpckit_send_warning "$hpckit_pid"; then
     kill "-$hpckit_warn_signal" -- "-$hpckit_pid"
     hpckit_alive=-$hpckit_pid
   fi
@@ -92,7 +92,7 @@ hpckit_ask_to_stop() {
 hpckit_send_warning() {
   local program blocked ignored caught child result=1 bit=$((1 << $(kill -l "$hpckit_warn_signal") - 1))
   program=$(tr '\0' ' ' <"/proc/$1/cmdline")
-  read -r blocked ignored caught < <(sed -nE 's/^Sig(Blk|Ign|Cgt):\s*/0x/p' "/proc/$1/status" | xargs)
+  read -r blocked ignored caught < <(sed -nE 's/^Sig(Blk|Ign|Cgt):\s*/0x/p' "/proc/$1/status" | tr '\n' ' '; echo)
   if [[ $program =~ ^([^ ]*/)?(ba|da|k|z)?sh\  ]]; then
     # Every shell catches INT, and one with an EXIT trap catches every signal. It dies of the signal afterwards.
     if [[ $hpckit_warn_signal != INT ]] && ((caught & bit && !(caught & 1 << $(kill -l VTALRM) - 1))); then

@@ -42,3 +42,10 @@ def test_an_existing_conda_env(slurm, conda_tools, tool, named):
     assert "no conda env called mll. Did you mean ml?" in slurm.refused("submit")
     assert "ran" not in slurm.hpckit("submit", "--follow", "--no-check", code=1).stdout.split()
     assert slurm.json("why")["cause"] == "environment_not_found"
+
+
+@pytest.mark.parametrize("command", ["prepare", "check"])
+@pytest.mark.parametrize(("key", "message"), [("venv: .venv", "no venv environment"), ("conda: nope", "conda")])
+def test_a_missing_env_is_noticed(local, command, key, message):
+    local.write({"exp.yaml": f"{key}\nrun: 'true'"})
+    assert message in local.refused(command)

@@ -288,3 +288,42 @@ def test_a_submit_with_nothing_to_fetch_imports_no_client(local, server):
     imported = local.hpckit("submit", "--hold", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "hpckit.hub.fetch" in imported
     assert "huggingface_hub" not in imported
+
+
+READS_THE_MODEL = 'cd "$HF_HUB_CACHE/models--${model/\\//--}"; cat "snapshots/$(cat refs/main)/config.json"'
+
+
+def with_two_models(site, server):
+    commits = {name: server.push(f"models/a/{name}", {"config.json": f"{name}\n"}) for name in ("one", "two")}
+    site.env["HF_ENDPOINT"] = server.url
+    site.write({"exp.yaml": f"vars: {{model: a/one}}\nmodels: ['${{model}}']\nrun: {READS_THE_MODEL}\n"})
+    return commits
+
+
+@pytest.mark.parametrize(("name", "below"), [("HF_HOME", "hub"), ("HF_HUB_CACHE", "")])
+def test_models_go_where_the_experiment_says(local, server, name, below):
+    with_two_models(local, server)
+    local.sh(f"echo 'env: {{{name}: $PLACE/hf}}' >>exp.yaml")
+    assert local.finish(env={"PLACE": str(local.root)})["text"] == "one\n"
+    assert (local.root / "hf" / below / "models--a--one").is_dir()
+    assert not list(local.home.rglob("models--*")) + list(local.storage.glob("hub/*"))
+
+
+def test_a_sweep_ranges_over_models(local, server):
+    with_two_models(local, server)
+    (sweep,) = local.json("wait", local.submit("--sweep", "model=a/one,a/two")["id"])
+    assert [local.hpckit("logs", f"{sweep['id']}.{n}").stdout for n in (0, 1)] == ["one\n", "two\n"]
+    assert "is not the name of a model" in local.refused("submit", "--sweep", "model=a/one,a b")
+    assert "more than 100 downloads" in local.refused("submit", "--sweep", "model=1..101")
+
+
+def test_a_committed_script_takes_models_from_a_colleagues_cache(local, server):
+    pinned = with_two_models(local, server)["one"]
+    local.hpckit("hf", "fetch")
+    local.hpckit("render", "-o", "job.sh")
+    local.call("shellcheck", "job.sh")
+    server.push("models/a/one", {"config.json": "newer\n"})
+    local.call("hf", "download", "a/one")
+    assert f"hf download a/one --revision {pinned}\n" in local.call("bash", "job.sh", code=1).stderr
+    local.call("hf", "download", "a/one", "--revision", pinned)
+    assert local.sh("bash job.sh", env={"PATH": "/usr/bin:/bin"}) == "one\n"

@@ -10,7 +10,7 @@ from packaging import tags
 from hpckit.environments import pip_solver
 from hpckit.environments.build_context import open_build_context
 from hpckit.environments.cache import MARKER, EnvCache
-from hpckit.environments.sources import Requirements
+from hpckit.environments.requirements import Requirements
 from hpckit.util.files import remove_tree
 from hpckit.util.progress import Lines
 
@@ -27,7 +27,7 @@ def install(prefix, _):
 
 
 def build(cache):
-    return cache.build(KEY, "venv", cache.folder, install, Lines())
+    return cache.build(KEY, "venv", "requirements.txt", install, Lines())
 
 
 def purge(path):
@@ -60,7 +60,7 @@ def test_touching_an_env_or_purging_its_bytecode_is_no_damage(tmp_path):
 def test_a_killed_build_is_replaced_where_it_is(tmp_path):
     cache = EnvCache(tmp_path)
     if not (child := os.fork()):
-        cache.build(KEY, "venv", tmp_path, lambda *_: os._exit(0), Lines())
+        cache.build(KEY, "venv", "requirements.txt", lambda *_: os._exit(0), Lines())
     os.waitpid(child, 0)
     assert (cache.keys(), cache.is_damaged(KEY)) == ([KEY], False)
     assert build(cache) == (KEY, True)
@@ -77,5 +77,5 @@ def test_a_mac_gets_the_wheels_of_its_own_release(tmp_path, server, monkeypatch)
     python = SimpleNamespace(name="python", version=platform.python_version(), dependencies={})
     config = SimpleNamespace(storage=tmp_path, mirrors={"pip": f"{server.mirror}/simple"})
     with open_build_context(config, [], Lines()) as context:
-        (entry,) = pip_solver.solve_pip(Requirements(["tiny"], [], [], []), [python], tmp_path / "env.yml", context)
+        (entry,) = pip_solver.solve_with_uv(Requirements(["tiny"]), [python], tmp_path / "env.yml", context)
     assert entry["version"] == "2.0"

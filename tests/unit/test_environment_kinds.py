@@ -7,7 +7,9 @@ import pytest
 from hpckit.environments import lockfile, uv, venv
 from hpckit.environments.builder import BuildOptions
 from hpckit.environments.registry import environment_for
+from hpckit.spec.env_files import EnvSpec
 from hpckit.spec.experiment import Experiment
+from hpckit.spec.site import Site
 from hpckit.util.progress import Lines
 
 FILES = {
@@ -28,10 +30,13 @@ FILES = {
         ({"venv": ".venv"}, "Venv", False, False),
         ({"venv": "requirements.txt"}, "Venv", True, True),
         ({"venv": "sub/uv.lock"}, "UvLock", True, True),
+        ({"conda": {"value": "./pixi.toml", "environment": "cuda"}}, "Pixi", True, True),
+        ({"container": "docker://ubuntu", "pip": ("six",)}, "Container", True, True),
+        ({"container": "a.sif"}, "Container", False, False),
     ],
 )
 def test_the_kind(keys, kind, must_build, can_build):
-    found = environment_for(Experiment("name", "true", **keys))
+    found = environment_for(Experiment.from_json({"name": "name", "run": "true", **keys}))
     assert (type(found).__name__, found.must_build, found.can_build) == (kind, must_build, can_build)
 
 
@@ -47,5 +52,8 @@ def test_envs_that_release_0_4_built_are_still_found(tmp_path, monkeypatch, key,
     for module in (lockfile, uv, venv):
         monkeypatch.setattr(module, "this_platform", lambda: "linux-64")
     (tmp_path / file).write_text(FILES[file])
-    options = BuildOptions(SimpleNamespace(storage=tmp_path), ["python/3.12"], None, False, Lines())
-    assert environment_for(Experiment("name", "true", **{key: file})).builder(tmp_path, options).key() == expected
+    project = SimpleNamespace(root=tmp_path, folder=tmp_path)
+    options = BuildOptions(SimpleNamespace(storage=tmp_path), ["python/3.12"], None, Site(), Lines(), project)
+    assert (
+        environment_for(Experiment("name", "true", **{key: EnvSpec(file)})).builder(tmp_path, options).key() == expected
+    )

@@ -16,7 +16,9 @@ from hpckit.remote.credential_files import holds_credentials
 from hpckit.remote.file_list import named_inputs
 from hpckit.snapshot.project import Project
 from hpckit.spec.clouds import Cloud
+from hpckit.spec.env_files import DOCKER
 from hpckit.spec.experiment import ENVIRONMENT_KEYS, SBATCH_KEYS, Experiment, is_rooted
+from hpckit.spec.pins import Pins
 from hpckit.spec.problems import Problems
 from hpckit.spec.units import describe_dollars, describe_duration
 from hpckit.util.progress import Progress
@@ -26,9 +28,21 @@ _SLURMS_OWN: dict[str, Any] = {**dict.fromkeys(SBATCH_KEYS), "sbatch": {}, "modu
 
 def for_the_machine(experiment: Experiment) -> Experiment:
     """Remove the keys that do not apply there. The GPU's type has been chosen already, by renting the machine."""
-    env: dict[str, Any] = {"pip": ()} if environment_for(experiment).can_build else dict.fromkeys(ENVIRONMENT_KEYS)
+    env: dict[str, Any] = dict.fromkeys(ENVIRONMENT_KEYS)
+    if environment_for(experiment).can_build_on_a_rented_machine:
+        env = {"pip": ()}
     gpus = experiment.gpus and experiment.gpus._replace(type=None)
     return replace(experiment, gpus=gpus, **_SLURMS_OWN, **env)
+
+
+def with_machine_image(experiment: Experiment, pins: Pins) -> Experiment:
+    """A rented machine is a container, so it gets the container's image, at the digest that the project has pinned."""
+    address = experiment.container.value if experiment.container else ""
+    if experiment.image or not address.startswith(DOCKER):
+        return experiment
+    digest = None if "@" in address else pins.get_digest(address)
+    name = address.removeprefix(DOCKER)
+    return replace(experiment, image=f"{name}@{digest}" if digest else name)
 
 
 def refuse_what_cannot_run(experiment: Experiment, cloud: Cloud, problems: Problems) -> None:
@@ -37,9 +51,11 @@ def refuse_what_cannot_run(experiment: Experiment, cloud: Cloud, problems: Probl
 
     environment = environment_for(experiment)
     key, named = environment.key, environment.value
-    if named and not environment.can_build:
+    if named and not environment.can_build_on_a_rented_machine:
         if not (experiment.pip or experiment.image or cloud.image or cloud.template):
             fix = "Name an env file, or list what the image's Python lacks under `pip`, or name an `image`."
+            if experiment.container:
+                fix = "Name a docker:// address."
             refuse(key, f"the env {named} exists only here, and a rented machine cannot build it. {fix}")
     elif named and is_rooted(named):
         refuse(key, f"{named} is not sent to a rented machine. Move it into the project.")
@@ -77,6 +93,9 @@ def warn_of_unused_settings(experiment: Experiment, cloud: Cloud, progress: Prog
     there = for_the_machine(experiment)
     left = [key for key in (*_SLURMS_OWN, *ENVIRONMENT_KEYS, "pip") if getattr(experiment, key) != getattr(there, key)]
     left += [key for key in ("cpus", "mem") if cloud.provider == "runpod" and getattr(experiment, key)]
+    if experiment.container and (experiment.image or "").startswith(experiment.container.value.removeprefix(DOCKER)):
+        left.remove("container")
+        left += ["its mounts"] if experiment.container.mounts else []
     if left:
         progress.warn(f"Not used on {cloud.name}: {', '.join(left)}.")
     if cloud.volume and not experiment.results:

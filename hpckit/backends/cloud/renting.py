@@ -33,6 +33,7 @@ from hpckit.snapshot.variables import SEARCH_PATHS
 from hpckit.spec.clouds import Cloud
 from hpckit.spec.config import load_config
 from hpckit.spec.experiment import Experiment
+from hpckit.spec.pins import Pins
 from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
 from hpckit.spec.secrets import hub_token
@@ -71,7 +72,8 @@ class RentingBackend(Backend):
         return cloud
 
     def check(self, request: JobRequest, problems: Problems) -> JobRequest:
-        experiment, cloud = request.experiment, self._cloud(request)
+        cloud, pins = self._cloud(request), Pins(request.source.project, self.store.root, self.caller)
+        experiment = checks.with_machine_image(request.experiment, pins)
         checks.refuse_what_cannot_run(experiment, cloud, problems)
         if not experiment.results and (message := refusal(self.name, Feature.KEPT_OUTPUTS, cloud.name)):
             problems.add(experiment.where("results") or experiment.where("file"), message)

@@ -8,36 +8,30 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hpckit.backends.request import JobRequest
+from hpckit.core.submit.build_options import build_options, cache_variables
 from hpckit.core.submit.datasets import configurations, provide_tables, tables_folder
 from hpckit.core.submit.prepare_command import prepare_lock, read_stamp, run_prepare
-from hpckit.environments.builder import DEFAULT_CUDA, Builder, BuildOptions
+from hpckit.environments.builder import Builder
 from hpckit.environments.cache import EnvCache, is_same_recipe
 from hpckit.environments.pins import has_pins
 from hpckit.environments.registry import environment_for
 from hpckit.errors import InputError
 from hpckit.hub.cache import datasets_root
 from hpckit.hub.fetch import Fetcher, WantedRepo
-from hpckit.hub.pins import Pins
 from hpckit.hub.view import make_view, view_folder
 from hpckit.runs.record import Assets, Pinned
 from hpckit.runs.run import Run
-from hpckit.script.prepared import AssetPaths, text_of_prepare
-from hpckit.slurm.request import read_request
+from hpckit.script.prepared import CACHE_VARIABLES, AssetPaths, text_of_prepare
 from hpckit.spec.config import Config
+from hpckit.spec.pins import Pins
 from hpckit.spec.problems import BadValue
+from hpckit.spec.project import Source
 from hpckit.spec.repos import MODELSCOPE, Repo
 from hpckit.spec.secrets import HUB_TOKENS, optional_secrets
 from hpckit.spec.units import describe_bytes
 from hpckit.util.files import for_display
 from hpckit.util.permissions import make_private_folder
 from hpckit.util.progress import Progress
-
-
-def build_options(request: JobRequest, config: Config, progress: Progress) -> BuildOptions:
-    experiment, site = request.experiment, request.site
-    asks_for_gpus = experiment.gpu_count or read_request(experiment.sbatch).total_gpus
-    cuda = (site.cuda or DEFAULT_CUDA) if asks_for_gpus else None
-    return BuildOptions(config, site.modules_for(experiment), cuda, bool(site.cuda), progress)
 
 
 class AssetMaker:
@@ -55,14 +49,16 @@ class AssetMaker:
         )
         self.experiment, self.source, self.env_cache = request.experiment, request.source, EnvCache(config.storage)
         tokens = optional_secrets(HUB_TOKENS, request.source, config.caller) if self.experiment.repos else {}
-        self.fetcher = Fetcher(config, tokens, progress)
+        self._own_variables = cache_variables(self.experiment)
+        self._datasets = datasets_root(config.storage, self._own_variables)
+        self.fetcher = Fetcher(config, tokens, progress, self._own_variables)
         self.pins = Pins(request.source.project, config.storage, config.caller)
         self.builder: Builder | None = None
         self.wanted: list[WantedRepo] = []
 
     def resolve(self) -> None:
         """Find the mistakes first. A misspelt model should be reported before an env is built, not after."""
-        self.builder = self._builder_in(self.source.folder)
+        self.builder = self._builder_in(self.source)
         self.wanted = [self.fetcher.resolve(repo, self.pins.get(repo)) for repo in self.experiment.repos]
 
     def make(self, force: bool = False) -> Assets:
@@ -120,15 +116,16 @@ class AssetMaker:
     def _is_intact(self, key: str, pins: list[str]) -> bool:
         return not self.env_cache.first_missing(key) and has_pins(self.env_cache.prefix(key), pins)
 
-    def _builder_in(self, folder: Path) -> Builder | None:
-        return environment_for(self.experiment).builder(folder, build_options(self.request, self.config, self.progress))
+    def _builder_in(self, source: Source, git: str | None = None) -> Builder | None:
+        options = build_options(self.request._replace(source=source), self.config, self.progress, git)
+        return environment_for(self.experiment).builder(source.folder, options)
 
     def _build(self) -> str:
         assert self.builder
         if not self.dry_run:
             return self.builder.build()
         key = self.builder.key()
-        found = key and self.env_cache.find(key)
+        found = key and self.builder.find(key)
         if not key:
             state = "to be locked and built"
         elif found:
@@ -141,19 +138,22 @@ class AssetMaker:
 
     def _build_again(self, run: Run, key: str, pins: list[str], code: Path) -> str:
         """Build from the run's frozen lock. A file outside the project was not frozen, so try the live one next."""
-        if pins and (other := self.env_cache.find(key)) and has_pins(self.env_cache.prefix(other), pins):
-            return other
-        for folder in (code / self.source.subfolder, self.source.folder):
+        frozen = Source(code, code / self.source.subfolder)
+        for source, git in ((frozen, run.record["code"] and run.record["code"].get("git")), (self.source, None)):
             try:
-                builder = self._builder_in(folder)
-                if builder and pins and any(is_same_recipe(key, k) for k in (builder.key(), builder.key(pins))):
-                    return builder.build(pins)
-                if builder and is_same_recipe(key, builder.key()):
-                    if builder.needs_pins:
-                        self.progress.warn(f"{run.id} has no record of its packages' versions, so they may differ now.")
-                    return builder.build()
-            except BadValue:
+                builder = self._builder_in(source, git or None)
+                keys = [builder.key(), builder.key(pins)] if builder else []
+            except (BadValue, InputError):
                 continue
+            if not builder or not any(is_same_recipe(key, other) for other in keys):
+                continue
+            if source != frozen and (builder.local_packages() or self.experiment.build):
+                self.progress.warn(f"The env of {run.id} is built from your project as it is now, so it may differ.")
+            if (name := keys[0] and builder.find(keys[0])) and has_pins(self.env_cache.prefix(name), pins):
+                return name
+            if not pins and not builder.is_locked:
+                self.progress.warn(f"{run.id} has no record of its packages' versions, so they may differ now.")
+            return builder.build(pins)
         raise InputError(
             f"The environment of {run.id} is gone or damaged, and its lock cannot be found. Submit a new run."
         )
@@ -172,7 +172,7 @@ class AssetMaker:
         variables = self._shared_cache_variables() if self.wanted or self.experiment.prepare else {}
         if variables and not self.dry_run:  # the job and `prepare` download into these by themselves
             self.fetcher.protect_own_cache()
-            if datasets_root(storage) == storage / "datasets":
+            if self._datasets == storage / "datasets":
                 make_private_folder(storage / "datasets")
         folders: list[Path] = []
         tables: dict[str, Path] = {}
@@ -188,13 +188,17 @@ class AssetMaker:
             # A job that goes online may move the refs of its view, so it does not share that of the others.
             view = view_folder(storage, cache, self.wanted, tables, "HF_HUB_OFFLINE" in self.experiment.env)
             if not self.dry_run:
-                make_view(view, cache, datasets_root(storage), self.wanted, tables)
+                make_view(view, cache, self._datasets, self.wanted, tables)
             folders.append(view)
             variables |= {"HF_HUB_CACHE": str(view / "hub"), "HF_HUB_OFFLINE": "1"}
             # Otherwise a download would put its content in the view, and leave a link in the cache that leads nowhere.
             variables["HF_HUB_DISABLE_SHARED_BLOBS"] = "1"
             if tables:
                 variables["HF_DATASETS_CACHE"] = str(view / "datasets")
+            # `env` may name the cache that these two are views of.
+            variables |= {
+                f"HPCKIT_RUN_{name}": variables[name] for name in CACHE_VARIABLES if name in self.experiment.env
+            }
             if any(want.repo.source == MODELSCOPE for want in self.wanted):
                 variables["MODELSCOPE_CACHE"] = str(view / "modelscope")
         return Assets(
@@ -205,7 +209,10 @@ class AssetMaker:
         )
 
     def _shared_cache_variables(self) -> dict[str, str]:
-        return {"HF_HUB_CACHE": str(self.fetcher.root), "HF_DATASETS_CACHE": str(datasets_root(self.config.storage))}
+        variables = {"HF_HUB_CACHE": str(self.fetcher.root), "HF_DATASETS_CACHE": str(self._datasets)}
+        if self.experiment.container:  # It mounts these.
+            variables["HPCKIT_RUN_CACHES"] = ":".join([str(self.config.storage), *variables.values()])
+        return variables
 
     def _prepare(self, assets: Assets, force: bool) -> None:
         text = text_of_prepare(self.experiment, self.source)

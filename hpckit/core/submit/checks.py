@@ -19,11 +19,13 @@ def check_files(request: JobRequest, is_frozen: bool, problems: Problems) -> Non
     if request.existing:
         _check_existing(request, request.existing.batch, request.existing.text, problems)
         return
-    if not (is_frozen or experiment.prepare or is_script_made_earlier(request)):  # `prepare` may make it too
+    if not (
+        is_frozen or experiment.prepare or experiment.build or is_script_made_earlier(request)
+    ):  # These may make it.
         with problems.at(experiment.where("run")):
             programs.check_script(experiment, request.source)
     with problems.at(experiment.environment_origin):
-        environment_for(experiment).check(request.source.folder, bool(experiment.modules or request.site.modules))
+        environment_for(experiment).check(request.source.folder, request.site.modules_for(experiment))
 
 
 def is_script_made_earlier(request: JobRequest) -> bool:

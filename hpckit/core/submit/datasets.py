@@ -21,7 +21,11 @@ from hpckit.util.progress import Progress
 def tables_folder(storage: Path, wanted: WantedRepo, request: JobRequest, prefix: Path | None) -> Path:
     experiment = request.experiment
     # An env that hpckit has not built is known only by the settings that choose it.
-    settings = [*(getattr(experiment, key) for key in ENVIRONMENT_KEYS), experiment.modules, str(request.source.folder)]
+    settings = [
+        *(experiment.to_json().get(key) for key in ENVIRONMENT_KEYS),
+        experiment.modules,
+        str(request.source.folder),
+    ]
     maker = str(prefix) if prefix else settings
     asked = [str(wanted.snapshot), wanted.repo.config, [file.path for file in wanted.files], maker]
     return storage / "tables" / short_hash(json.dumps(asked))
@@ -55,6 +59,9 @@ def _make(folder: Path, wanted: WantedRepo, request: JobRequest, prefix: Path | 
         (source / file.path).symlink_to(wanted.snapshot / file.path)
     argv = ("python3", make_tables.__file__, str(source), str(folder), repo.repo, wanted.commit, *repo.config)
     paths = AssetPaths(prefix, {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "scratch")})
+    if request.experiment.container:  # It mounts these.
+        needed = (folder, wanted.snapshot.parent.parent, Path(make_tables.__file__))
+        paths = paths._replace(variables={**paths.variables, "HPCKIT_RUN_CACHES": ":".join(map(str, needed))})
     doing = f"making the tables of {repo.repo}"
     progress.status(doing)
     done = run_in_environment(request, paths, argv, {}, lambda line: progress.status(f"{doing}: {line}"))

@@ -1,6 +1,5 @@
 """Finding and checking the runs that `after` names, and the vars that a job takes from a best trial."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -90,10 +89,12 @@ def _choice_for(dependency: Dependency, request: JobRequest, others: Sequence[De
     if dependency.is_best:
         offered += _swept_names(dependency, request, others)
     names = [name for name in offered if _takes_var(request, name)]
+    used = experiment.variables_in("prepare", "build")
+    used.update(name for repo in (*experiment.models, *experiment.datasets) for name in repo.var_names)
     for name in names:
-        if re.search(rf"\$\{{?{name}\b", f"{[*experiment.models, *experiment.datasets]} {experiment.prepare}"):
+        if name in used:
             raise BadValue(
-                f"`models`, `datasets` and `prepare` cannot use {name}, because it comes from the best trial. "
+                f"`models`, `datasets`, `prepare` and `build` cannot use {name}, because it comes from the best trial. "
                 "List every model, and choose among them in `run`."
             )
     if not (names or dependency.is_best):

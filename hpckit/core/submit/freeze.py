@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 
 from hpckit.backends.base import Plan
 from hpckit.backends.job_environment import job_environment
@@ -16,6 +17,7 @@ from hpckit.runs.store import Store
 from hpckit.snapshot import dotenv_files, variables
 from hpckit.snapshot.inputs import Roles, find_roles
 from hpckit.snapshot.listing import MAX_STORED_BYTES, Listing
+from hpckit.snapshot.missing_content import missing_content
 from hpckit.snapshot.project import Project, live_states
 from hpckit.spec.experiment import VARIABLE, Experiment
 from hpckit.spec.problems import Problems, did_you_mean
@@ -30,8 +32,17 @@ from hpckit.util.progress import Progress
 _READS_DOTENV = r"dotenv|(?<![\w)\]])\.env\b|BaseSettings|\b(decouple|environs)\b"
 
 
-def read_project(request: JobRequest, store: Store, listings: dict[str, Listing], problems: Problems | None) -> Project:
-    """`listings` has what other jobs of this submit have read. `problems` is None if `prepare` has not run yet."""
+def read_project(
+    request: JobRequest,
+    store: Store,
+    listings: dict[str, Listing],
+    problems: Problems | None,
+    built: Path | None = None,
+) -> Project:
+    """`listings` has what other jobs of this submit have read. `problems` is None if `prepare` has not run yet.
+
+    `built` has the files that the build of the job's env has made in the project.
+    """
     roles = find_roles(request.experiment, request.source, Problems() if problems is None else problems)
     if problems is not None:
         problems.raise_if_any()
@@ -41,9 +52,11 @@ def read_project(request: JobRequest, store: Store, listings: dict[str, Listing]
         roles.prepared = set(read_stamp(request).made)
     for dependency in _unfinished(request.dependencies):
         _share_data_with(dependency, roles, request.source)
-    key = repr([request.source.project, request.source.folder, *map(sorted, vars(roles).values())])
+    key = repr([request.source.project, request.source.folder, built, *map(sorted, vars(roles).values())])
     if key not in listings:
         listings[key] = Listing(request.source, roles, store.root)
+        if built:
+            listings[key].link_built_files(built)
     return Project(request.experiment, request.source, listings[key])
 
 
@@ -192,6 +205,8 @@ def freeze(
         facts.append(f"read live: {listed(live)}")
     progress.step("code", "; ".join(facts))
     for note in live_code.notes(project.experiment, project.source, project.listing, project.program):
+        progress.warn(note)
+    for note in missing_content(project.listing):
         progress.warn(note)
     if in_place := project.read_in_place():
         progress.warn(

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpckit.backends.base import Plan
@@ -11,6 +12,7 @@ from hpckit.backends.table import Feature
 from hpckit.checks import idle_nodes, pasted_text, storage
 from hpckit.core.run_info import asset_paths
 from hpckit.core.submit import freeze
+from hpckit.runs.record import Assets
 from hpckit.runs.run import Run
 from hpckit.script.prepared import needs_assets
 from hpckit.snapshot.listing import Listing
@@ -85,9 +87,13 @@ class JobSetup(ABC):
             check_sweep(experiment, runs_with_this_python, self.problems, self.progress)
 
     def _checked_project(self, plan: Plan, is_prepared: bool) -> Project:
-        """Until `prepare` has run, a missing file is no mistake."""
-        is_complete = is_prepared or not plan.request.experiment.prepare
-        project = freeze.read_project(plan.request, plan.store, self.listings, self.problems if is_complete else None)
+        """Until `prepare` and `build` have run, a missing file is no mistake."""
+        experiment, built = plan.request.experiment, _built_files(plan.store.root, plan.assets)
+        is_complete = is_prepared or not experiment.prepare
+        project = freeze.read_project(
+            plan.request, plan.store, self.listings, self.problems if is_complete else None, built
+        )
+        is_complete = is_complete and bool(built or not experiment.build)
         if plan.options.check:
             freeze.check_project(project, self.problems, is_complete, freeze.takes_outputs(plan.request.dependencies))
             plan.backend.check_project(project, self.problems)
@@ -116,7 +122,14 @@ class SetupHere(JobSetup):
     def _warn_of_ignored_settings(self, experiment: Experiment) -> None:
         if os.environ.get("PYTHONPATH") and not experiment.keeps_pythonpath and "SLURM_JOB_ID" not in os.environ:
             self.progress.warn("Your PYTHONPATH does not reach the job. To pass it: `env: {PYTHONPATH: $PYTHONPATH}`.")
-        if experiment.pip and not (experiment.environment_key or experiment.partition == LOCAL):
+        if experiment.image and not experiment.container:
+            self.progress.warn(
+                "`image` is ignored, because it applies only to cloud runs. To run in that image here too, "
+                f"write `container: docker://{experiment.image}` instead."
+            )
+        if experiment.pip and experiment.container:
+            self.progress.warn("`pip` is ignored, because it applies only to cloud runs. The image is used as it is.")
+        elif experiment.pip and not (experiment.environment_key or experiment.partition == LOCAL):
             self.progress.warn(
                 "`pip` is ignored, because it applies only to cloud runs. The job uses your current Python environment."
             )
@@ -163,7 +176,7 @@ class SetupHere(JobSetup):
         if not maker:
             return plan
         if run.supports(Feature.SHARED_STORAGE):
-            return plan._replace(assets=maker.make_again(run, code))
+            return _with_links_into_its_env(plan._replace(assets=maker.make_again(run, code)), run)
         maker.resolve()  # the run's env and data were made on its own machine
         with maker.make_and_hold() as assets:
             add_data(plan, plan.manifest, maker.prepared_paths(), plan.options, self.progress)
@@ -208,3 +221,24 @@ class SetupOnItsMachine(JobSetup):
 
     def check_profiler(self, plan: Plan, profiler: str) -> None:
         """The env exists only on the job's machine, whose own planner checks it."""
+
+
+def _built_files(storage: Path, assets: Assets | None) -> Path | None:
+    if not (assets and assets["env"]):
+        return None
+    from hpckit.environments.project_use import read_use
+
+    prefix = storage / "envs" / assets["env"]
+    use = read_use(prefix)
+    return prefix / use.built if use else None
+
+
+def _with_links_into_its_env(plan: Plan, run: Run) -> Plan:
+    """If the env was built again, the earlier run's links lead into the old one."""
+    earlier, built = run.record.get("provisions"), _built_files(plan.store.root, plan.assets)
+    if plan.manifest and earlier and built:
+        old = f"{plan.store.root}/envs/{earlier['env']}/"
+        plan.manifest.links |= {
+            path: str(built / path) for path, to in plan.manifest.links.items() if to.startswith(old)
+        }
+    return plan

@@ -251,6 +251,10 @@ def _scripts(plan: Plan, folder: Path, create: bool) -> dict[str, str]:
         checks_dependencies=checks_dependencies,
         chosen_vars=list({name: None for dependency in _open_choices(plan) for name in dependency.vars}),
     )
+    if experiment.container:
+        from hpckit.snapshot.mounts import mounts_for
+
+        paths = paths._replace(mounts=mounts_for(plan.store.root, manifest))
     return kind.scripts(experiment, source, site, paths)
 
 

@@ -115,7 +115,7 @@ class Planner:
                 if maker and requests[index].experiment.prepare:
                     setup.listings.clear()
                 if any(makers.values()):
-                    projects[index] = setup.read_project(plans[index])
+                    projects[index] = setup.read_project(plans[index]._replace(assets=assets))
                     self.problems.raise_if_any()
                 plans[index] = setup.freeze(plans[index]._replace(assets=assets), projects[index], secrets)
         return self._finish(plans, setup)

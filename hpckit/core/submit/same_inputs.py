@@ -12,7 +12,7 @@ from hpckit.core.submit import freeze
 from hpckit.errors import InputError
 from hpckit.runs.record import Code
 from hpckit.runs.run import Run
-from hpckit.snapshot import dotenv_files, variables, verify
+from hpckit.snapshot import dotenv_files, git_copy, variables, verify
 from hpckit.snapshot.index import Index, SecretSearch
 from hpckit.snapshot.inputs import Roles, find_roles
 from hpckit.snapshot.listing import Listing
@@ -45,6 +45,11 @@ class Repeater:
         manifest = self._upgraded(plan, code) if run.has_no_manifest else verify.verified_manifest(run)
         self._compare_live_files(manifest, plan.request.experiment.after == run.experiment.after)
         self._compare_packages(plan, manifest)
+        if manifest.git and not git_copy.is_stored(run.storage, manifest.git):
+            self.differences.append(
+                "the copy of its git history is gone from storage, so git would not work in the job"
+            )
+            manifest.git = ""
         contents = dotenv_files.find_contents(run.source.project, manifest.dotenv, run.caller)
         self.differences += dotenv_files.changes(manifest.dotenv, contents, run.experiment.secrets)
         plan = self._with_variables(plan._replace(manifest=manifest))
@@ -98,7 +103,7 @@ class Repeater:
         started = {record["prefix"] for record in records}
         records += [record for record in manifest.packages if record["prefix"] not in started]
         was_remote = not self.run.supports(Feature.SHARED_STORAGE)
-        if not (was_remote or self.is_remote):
+        if not (was_remote or self.is_remote or self.run.experiment.container):
             inherited = self.run.record.get("inherited")
             search_path = inherited["values"].get("PATH", "") if inherited else ""
             self.differences += verify.package_changes(records, str(plan.store.root / "envs"), search_path)

@@ -1,7 +1,5 @@
 """Checking a sweep, and choosing the trials that a resume runs."""
 
-import re
-
 from hpckit.backends import layout
 from hpckit.errors import HpckitError, InputError
 from hpckit.extras import need_package
@@ -18,15 +16,12 @@ def check_sweep(experiment: Experiment, runs_with_this_python: bool, problems: P
     assert experiment.sweep
     if runs_with_this_python and experiment.sweep.method != "grid":
         need_package("optuna", "optuna", "A search", progress)
-    where = experiment.where("sweep")
     for name in experiment.sweep.names:
-        if f"${{{name}}}" in str([*experiment.models, *experiment.datasets]) or re.search(
-            rf"\$\{{?{name}\b", experiment.prepare or ""
-        ):
+        if name in experiment.variables_in("prepare", "build"):
             problems.add(
-                where,
-                f"`models`, `datasets` and `prepare` are made ready once, so they cannot use {name}. "
-                "List every model, and choose among them in `run`.",
+                experiment.where("sweep"),
+                f"`prepare` and `build` run only once, so they cannot use {name}. "
+                "Make what every trial needs, and choose among that in `run`.",
             )
     if layout.per_gpu(experiment) > 1 and ((experiment.nodes or 1) > 1 or experiment.launcher == "srun"):
         problems.add(experiment.where("gpus"), "trials that share a GPU have one node, and no srun. Use whole GPUs.")
