@@ -68,17 +68,17 @@ def _explain_failure(done: Finished, asked: Requirements, wanted: Path) -> str:
     def line_of(mention: re.Match[str]) -> str:
         return asked.lines[int(mention[1] or mention[2]) - 1]
 
-    line = None
-    if missing := re.search(r"No matching distribution found for ([\w.-]+)", output):
-        line = next((line for line in asked.lines if _name_in(line) == plain_name(missing[1])), None)
-    elif failed := re.search(r"Failed (?:to build|building wheel for) '?([\w.-]+)'?$", output, re.M):
-        line = next((line for line in asked.lines if _name_in(line) == plain_name(failed[1])), None)
-    elif (found := list(mentions.finditer(output))) and "ResolutionImpossible" not in output:
+    failed = re.findall(
+        r"(?m)(?:No matching distribution found for|Failed to build|Failed building wheel for) '?([\w.-]+)", output
+    )
+    line = next((line for line in asked.lines if _name_in(line) in map(plain_name, failed)), None)
+    has_stopped_early = "ResolutionImpossible" not in output and "Building wheels for" not in output
+    if not line and has_stopped_early and (found := list(mentions.finditer(output))):
         line = line_of(found[-1])  # pip stops at the first package that it cannot read.
     where = line and (asked.origins.get(line) or _origin_by_name(line, asked))
     heading = f"{where}: pip cannot install this line:" if where else "Installing pip packages failed:"
     output = mentions.sub(lambda mention: asked.origins.get(line_of(mention), "the lock"), output)
-    output = re.sub(rf"/\S*/{SOURCE_NAME}(?=/)", "", output)
+    output = re.sub(rf"/[^/\s]\S*/{SOURCE_NAME}(?=/)", "", output)
     message = f"{heading}\n{quoted(output.splitlines(), 20)}"
     needed = re.search(r"ModuleNotFoundError: No module named '(\w+)", output)
     if needed and "subprocess-exited-with-error" in output:

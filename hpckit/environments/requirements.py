@@ -21,7 +21,7 @@ _LOCAL = lazy_pattern(
     r"(?:[\w.-]+\s*(?P<first_extras>\[.*\])?\s*@\s*(?=file:|[./]))?(?P<scheme>file:(?://(?:localhost)?)?)?"
     r"(?P<path>[^-\[#;][^\[#;]*?)(?P<extras>\[[^\]]*\])?(?:#[^\[\s]*(?P<last_extras>\[.*\])?)?\s*(?P<marker>;.*)?"
 )
-_CONDA_LINE = lazy_pattern(r"@EXPLICIT|[\w.-]+(::\S+|\s*=\s*[\w*][^=\s]*(=\S+)?)")
+_CONDA_LINE = lazy_pattern(r"@EXPLICIT|\w[\w.-]*(::\S+|\s*=\s*[\w*][^=\s]*(=\S+)?)")
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 
 

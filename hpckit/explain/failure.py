@@ -41,6 +41,7 @@ _SIGNATURES = (
         Cause.ENVIRONMENT_NOT_FOUND,
         r"Could not find conda environment: (\S+)"
         r"|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba|the built environment is gone"
+        r"|There is no image (.+), or this node|has no Apptainer, Singularity or Pyxis to run (.+) with"
         r"|Cannot activate, prefix does not exist at: '(.+)'",
     ),
     (

@@ -36,6 +36,7 @@ def remedy(subject: Subject, failure: Failure) -> Remedy:
     """Return the most specific remedy that fits the failure."""
     return (
         _file_left_out(subject, failure)
+        or _not_mounted(subject, failure)
         or _file_read_only(subject, failure)
         or _damaged_env(subject, failure)
         or _known_error(subject, failure)
@@ -64,6 +65,21 @@ def _file_left_out(subject: Subject, failure: Failure) -> Remedy | None:
                 f"if it is ignored and the job only reads it, add `inputs: [{path}]`, then: {subject.submit_command()}",
             )
     return None
+
+
+def _not_mounted(subject: Subject, failure: Failure) -> Remedy | None:
+    run = subject.run
+    if not (run and run.experiment.container and run.supports(Feature.SHARED_STORAGE)):
+        return None
+    path = failure.detail if failure.cause == Cause.FILE_NOT_FOUND else None
+    if path and os.path.isabs(path) and os.path.exists(path):
+        cause, problem = Cause.FILE_NOT_FOUND, f"{path} exists here, but its container does not have that folder."
+    elif any("Read-only file system" in line for line in failure.lines):
+        cause, problem = Cause.FILE_READ_ONLY, "it tried to write to a folder that is read-only in its container."
+    else:
+        return None
+    advice = "list the folder under `mounts`, as in `container: {image: IMAGE, mounts: [FOLDER]}`"
+    return Remedy(cause, problem, f"{advice}, then: {subject.submit_command()}")
 
 
 def _removed_earlier(subject: Subject, run: Run, name: str) -> Remedy | None:
@@ -206,6 +222,8 @@ def _known_error(subject: Subject, failure: Failure) -> Remedy | None:
 def _how_to_choose_env(run: Run | None) -> str:
     if run and not run.supports(Feature.SHARED_STORAGE):
         return "list it under `pip`"
+    if run and run.experiment.container:
+        return "choose an image that has it"
     if run and not run.batch:
         return "choose the right environment with `conda`, `venv` or `modules`"
     return "activate the right environment"

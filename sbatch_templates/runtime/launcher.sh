@@ -86,11 +86,11 @@ hpckit_start_nodes() {
       hpckit_options+=("--cpus-per-task=$((hpckit_cpus / hpckit_ranks))")
     fi
     srun --ntasks="$WORLD_SIZE" --ntasks-per-node="$hpckit_ranks" "${hpckit_options[@]}" \
-      "${hpckit_enter[@]}" bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_rank </dev/null &
+      ${hpckit_enter+"${hpckit_enter[@]}"} bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_rank </dev/null &
   else
     if ((hpckit_cpus)); then hpckit_options+=("--cpus-per-task=$hpckit_cpus"); fi
     srun --ntasks="$HPCKIT_RANK_NODES" --ntasks-per-node=1 --cpu-bind=none "${hpckit_options[@]}" \
-      "${hpckit_enter[@]}" bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_node </dev/null &
+      ${hpckit_enter+"${hpckit_enter[@]}"} bash "$HPCKIT_RUN_DIR/hpckit-launch.sh" hpckit_node </dev/null &
   fi
 }
 

@@ -1,5 +1,6 @@
 """All that happens before anything is rented."""
 
+import json
 import os
 import sys
 
@@ -153,6 +154,18 @@ def test_a_template_and_a_volume_go_into_the_order(user, runpod):
     assert (order["templateId"], "image" in order) == ("y5cejece4j", False)
     assert order["mounts"] == {"network": [{"volumeId": "vol1", "path": "/workspace"}]}
     assert order["dataCenterIds"] == ["EU-RO-1"]
+
+
+def test_a_container_is_the_machines_image(user, runpod):
+    digest = f"sha256:{'a' * 64}"
+    user.configure(runpod={"boot_timeout": "1s"})
+    user.write({"hpckit.lock": json.dumps({"format": 1, "pins": {}, "images": {"docker://lab/torch:2": digest}})})
+    user.write({"exp.yaml": "container: docker://lab/torch:2\ngpus: l4\nrun: 'true'"})
+    user.write({"file.yaml": "container: a.sif\nrun: 'true'"})
+    runpod.faults = ["never_starts"] * 3
+    assert "Not used" not in user.hpckit("submit", "-p", "runpod", code=1).stderr
+    assert runpod.made[0].order["image"] == f"lab/torch:2@{digest}"
+    assert "Name a docker:// address" in user.refused("submit", "file.yaml", "-p", "runpod")
 
 
 def test_a_pod_with_a_volume_is_offered_only_in_its_data_centre(user, runpod):

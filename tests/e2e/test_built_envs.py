@@ -191,7 +191,7 @@ def test_a_venv_is_built_and_nothing_leaks_into_it(slurm, server, conda_tools, f
     for version in ("1.0", "2.0"):
         server.add_wheel("tiny", version)
     slurm.write(
-        {"requirements.txt": "-e .\n-r more.txt\n-c limits.txt\n", "more.txt": "tiny  # ours", "limits.txt": "tiny<2"}
+        {"requirements.txt": "-r more.txt\n-c limits.txt\n", "more.txt": "tiny  # ours", "limits.txt": "tiny<2"}
     )
     slurm.write({"pyproject.toml": '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny<2"]'})
     slurm.call("uv", "lock", "--python", sys.executable, env={"UV_DEFAULT_INDEX": f"{server.mirror}/simple"})

@@ -196,6 +196,12 @@ def test_a_site_with_pyxis_pulls_with_enroot(slurm, forge_tools, registry):
     assert (slurm.home / "imported").read_text() == f"docker://{registry.host}#tiny:{digest}"
 
 
+def test_why_names_a_folder_that_is_not_mounted(boxed):
+    boxed.write({"x": ""}, boxed.home)
+    boxed.ended(boxed.submit("--", "cat ~/x"))
+    assert "`mounts`" in boxed.json("why")["advice"]
+
+
 def test_an_image_file_that_changes_stops_a_waiting_job(local, forge_tools):
     local.env["PATH"] += f":{forge_tools}/bin"
     local.write({"exp.yaml": "container: my.sif\nrun: 'true'", "my.sif": "one"})

@@ -272,6 +272,6 @@ def test_other_runs_logs_and_results_are_not_frozen(local):
     local.hpckit("results", "pull")
     local.hpckit("results", "pull", "-o", "analysis")
     local.write({"slurm-2.out": "", "slurm-3_4.out": ""})
-    frozen = local.finish("--", "find . -type f")["text"].split()
+    frozen = local.finish("--", "find . -name .git -prune -o -type f -print")["text"].split()
     assert "./analysis/plot.py" in frozen
     assert [path for path in frozen if not path.startswith("./analysis")] == ["./slurm-1.out"]

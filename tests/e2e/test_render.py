@@ -172,7 +172,10 @@ def test_the_users_part_of_a_demanding_job_fits_in_30_lines(local):
     [
         ("secrets: TOKEN", {"read_secrets", "read_secret"}),
         ("modules: cuda", {"load_modules"}),
-        ("launcher: srun", {"plan_ranks", "launch", "start_nodes", "node", "srun_node", "rank", "watch_rank"}),
+        (
+            "launcher: srun",
+            {"plan_ranks", "launch", "start_nodes", "needs_srun", "node", "srun_node", "rank", "watch_rank"},
+        ),
     ],
 )
 def test_a_script_has_only_the_functions_that_it_needs(local, settings, needed):

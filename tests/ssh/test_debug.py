@@ -243,3 +243,24 @@ def test_an_open_editor_keeps_it_four_times_as_long_and_no_longer(lab):
     session = lab.json("show", "debug")
     until(lambda: is_released(lab.far, session))
     assert "idle for 40 seconds" in Path(session["log"]).read_text()
+
+
+def test_a_session_and_its_ssh_are_inside_the_container(lab, forge_tools):
+    far = lab.far
+    far.write({"modules/apptainer/1.lua": f'append_path("PATH", "{forge_tools}/bin")'}, far.home)
+    far.write({".bashrc": "export MODULEPATH=~/modules", ".profile": ". ~/.bashrc"}, far.home)
+    keys = f"container: {forge_tools}/image.sif\nmodules: [apptainer/1]\nvars: {{lr: 3}}"
+    lab.write({"exp.yaml": f"run: python train.py\n{keys}\nsetup: echo chatter; export word=set", "train.py": ""})
+    console = Console(lab)
+    console.type("hpckit debug exp.yaml")
+    console.sees("(container)")
+    console.type("echo $(ls /etc/in-the-image *.py) $lr $word")
+    console.sees("/etc/in-the-image train.py 3 set")
+    session = lab.json("debug")
+    assert (
+        lab.call("ssh", session["ssh_alias"], "ls /etc/in-the-image; echo $word").stdout == "/etc/in-the-image\nset\n"
+    )
+    lab.call("scp", "train.py", f"{session['ssh_alias']}:{far.home}/copied.py")
+    assert (far.home / "copied.py").exists()
+    console.type("exit")
+    until(lambda: is_released(far, session))

@@ -73,7 +73,7 @@ def test_the_limits_are_the_codes():
         "listing.MAX_ENTRIES listing.MAX_TOTAL_BYTES dotenv_files.MAX_BYTES": "snapshot",
         "file_list.MAX_DATA_FILES": "remote",
         "lockfile.MAX_LOCK_BYTES": "environments",
-        "pipeline.MAX_STEPS sweep.MAX_TRIALS": "spec",
+        "pipeline.MAX_STEPS sweep.MAX_TRIALS repos.MAX_SWEPT_REPOS": "spec",
         "metrics.MOST_AVERAGED": "core",
         "units.MAX_TRIALS_ON_A_GPU": "spec",
         "files.MAX_FILES": "results",

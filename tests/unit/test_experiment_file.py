@@ -116,7 +116,7 @@ def test_all_mistakes_come_at_once_with_their_lines():
         ("run: x\nmem-per-cpu: 1G", 2, "under `sbatch:`"),
         ("run: x\npip: requirements.txt", 2, "`venv: requirements.txt`"),
         ("run: x\ndisk: 200M", 2, "Write it like 200G"),
-        ("run: x\nconda: pixi.lock", 2, "cannot build an environment"),
+        ("run: x\nconda: poetry.lock", 2, "cannot build an environment"),
         ("run: x\ngpu: 1\ngpus: 2", 3, "set twice"),
         ("name: a\nrun: [python, --lr, ${lr}]", 2, 'Quote it: "${lr}"'),
         ("run: x\nenv: {ID: dit-${lr}}", 2, 'Quote it: "dit-${lr}"'),
@@ -226,13 +226,13 @@ def test_later_layers_win():
 def test_of_two_keys_that_exclude_each_other_the_later_wins():
     write("base.yaml", "run: x\nconda: a\nsbatch: {mem-per-cpu: 1G, gres: 'lscratch:5'}")
     found = load("extends: base.yaml\nvenv: b", mem="2G", gpus="1")
-    assert (found.conda, found.venv, found.mem, found.sbatch) == (None, "b", 2048, {"gres": "lscratch:5"})
+    assert (found.conda, found.venv.value, found.mem, found.sbatch) == (None, "b", 2048, {"gres": "lscratch:5"})
 
 
 def test_paths_are_relative_to_the_file_that_names_them():
     write("base.yaml", "run: x\nconda: ./env\ninputs: [data, /big/data]\nvars: {a: 1, b: 2}")
     found = load("extends: ../base.yaml\nvars: {b: 3}", file="configs/one.yaml")
-    assert (found.conda, found.inputs, found.vars) == ("../env", ("../data", "/big/data"), {"a": "1", "b": "3"})
+    assert (found.conda.value, found.inputs, found.vars) == ("../env", ("../data", "/big/data"), {"a": "1", "b": "3"})
 
 
 def test_a_project_cannot_choose_storage():

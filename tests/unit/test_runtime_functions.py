@@ -13,6 +13,7 @@ from hpckit.script import quoting
 from hpckit.script.prepared import AssetPaths
 from hpckit.script.render import RunPaths, render_prepared, render_session
 from hpckit.script.runtime import above_runtime, functions, functions_for
+from hpckit.spec.env_files import EnvSpec
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import Source
 from hpckit.spec.site import Site
@@ -91,7 +92,11 @@ def test_the_prepared_file_activates_an_env_with_no_function_of_the_script(tmp_p
     hooks.mkdir(parents=True)
     (hooks / "a.sh").write_text("false\nexport HOOK=$#$NEVER_SET")
     text = render_prepared(
-        Experiment("x", "true", conda="env.yml"), AssetPaths(tmp_path, {"HF_HUB_CACHE": "/a b"}), [], []
+        Experiment("x", "true", conda=EnvSpec("env.yml")),
+        Source(tmp_path, tmp_path),
+        AssetPaths(tmp_path, {"HF_HUB_CACHE": "/a b"}),
+        [],
+        [],
     )
     code = f'set -eu\n{text}echo "$HOOK $HF_HUB_CACHE ${{PATH%%:*}}"'
     assert "the built environment is gone" in bash(code, prelude="").stderr
@@ -182,7 +187,7 @@ def test_a_session_is_told_where_conda_is(tmp_path, monkeypatch):
     monkeypatch.setenv("CONDA_EXE", str(tmp_path / "conda"))
     folders = dict.fromkeys(["dir", "log", "manifest", "runtime", "project"], tmp_path)
     run = RunPaths(**dict.fromkeys(RunPaths._fields) | folders | {"id": "x-1"})
-    script = render_session(Experiment("x", "", conda="ml"), Source(tmp_path, tmp_path), Site(), run, 0)
+    script = render_session(Experiment("x", "", conda=EnvSpec("ml")), Source(tmp_path, tmp_path), Site(), run, 0)
     assert bash('echo "$hpckit_conda_program"', prelude=above_runtime(script) + "\n").stdout == f"{tmp_path}/conda\n"
 
 

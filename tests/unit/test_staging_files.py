@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from hpckit.environments.sources import local_files, read_conda_source, read_requirements
+from hpckit.environments.requirements import read_requirements, wheel_folder_states
+from hpckit.environments.sources import read_conda_source
 from hpckit.errors import InputError
 from hpckit.hub.cache import File
 from hpckit.hub.file_filter import choose
@@ -84,13 +85,15 @@ def test_an_environment_file(tmp_path):
         "channels: [conda-forge, nodefaults]\ndependencies:\n- python=3.10\n- pywin32  # [win]\n- numpy  # [not win]\n"
         "- pip:\n  - -r more.txt\n  - -e .\n  - -e git+https://example.org/x.git#egg=x\nprefix: /old"
     )
+    (tmp_path / "setup.py").touch()
     source = read_conda_source(tmp_path / "env.yml")
     assert (source.channels, source.conda) == (["conda-forge"], ["python=3.10", "numpy"])
     assert [line.split() for line in source.pip.lines] == [
         ["tqdm", "--hash=sha256:0"],
         ["git+https://example.org/x.git#egg=x"],
     ]
-    assert source.pip.left_out == ["."]
+    assert [(package.path, package.is_editable) for package in source.pip.local] == [(tmp_path, True)]
+    assert source.pip.editable_clones == ["git+https://example.org/x.git#egg=x"]
 
 
 @pytest.mark.parametrize(
@@ -98,10 +101,9 @@ def test_an_environment_file(tmp_path):
     [
         ("dependecies: [numpy]", "Did you mean `dependencies`?"),
         ("dependencies:\n- python: 3.12", "env.yml:2: write a package like"),
-        ("dependencies: [numpy]\nvariables: {A: 1}", "Move them under `env`"),
+        ("dependencies: [numpy]\nvariables: {A B: 1}", "env.yml:2: 'A B' cannot be the name"),
         ("dependencies: [numpy]\nchannels: [https://example.org/t/abc123/x]", "holds a token"),
-        ("dependencies:\n- pip:\n  - flash-attn --no-build-isolation", "env.yml:3: --no-build-isolation has no"),
-        ("dependencies:\n- pip:\n  - torch --index-url https://example.org", "on a line of their own"),
+        ("dependencies:\n- pip:\n  - flash-attn --no-build-isolation", "env.yml:3: pip does not take --no-build"),
         ("dependencies: [{pip: [-r gone.txt]}]", "gone.txt does not exist"),
     ],
 )
@@ -115,13 +117,34 @@ def test_mistakes_in_an_environment_file(tmp_path, text, said):
 def test_requirements_that_include_themselves(tmp_path):
     (tmp_path / "a.txt").write_text("-r a.txt")
     with pytest.raises(InputError, match="leads back to itself"):
-        read_requirements(tmp_path / "a.txt")
+        read_requirements(tmp_path / "a.txt", [tmp_path])
 
 
-def test_local_code_in_requirements_counts_by_its_files(tmp_path):
-    for name in ("libs/pkg/a.py", "libs/pkg/build/a.py", "wheels/b.whl", "wandb/run"):
+@pytest.mark.parametrize(
+    ("line", "local"),
+    [
+        ("libs/pkg[a, b]", ("libs/pkg", "[a,b]", False)),
+        ("./libs/pkg/ ; python_version > '3'", ("libs/pkg", "", False)),
+        ("--editable=libs/pkg", ("libs/pkg", "", True)),
+        ("-e 'libs/my pkg'", ("libs/my pkg", "", True)),
+        ("-e file:libs/pkg#egg=pkg[a]", ("libs/pkg", "[a]", True)),
+        ("pkg[a] @ file://ROOT/libs/my%20pkg", ("libs/my pkg", "[a]", False)),
+        (".[dev]", (".", "[dev]", True)),
+        ("wheels/b.whl", ("wheels/b.whl", "", False)),
+        ("libs", None),
+        ("x @ https://example.org/x.whl", None),
+        ("git+ssh://git@example.org/x.git@v1#subdirectory=a", None),
+        ("torch==2.1 -f https://example.org/wheels", None),
+        ("--find-links wheels/", None),
+        ("six ; platform_release != '5/4'", None),
+    ],
+)
+def test_local_packages_in_requirements(tmp_path, line, local):
+    for name in ("setup.py", "libs/pkg/setup.py", "libs/my pkg/pyproject.toml", "wheels/b.whl", "requirements/a.txt"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    (tmp_path / "r.txt").write_text("libs/pkg[extra]\n--find-links wheels\nwandb\nx @ https://example.org/x.whl")
-    found = local_files(read_requirements(tmp_path / "r.txt"), tmp_path)
-    assert [entry.split()[0] for entry in found] == [f"{tmp_path}/libs/pkg/a.py", f"{tmp_path}/wheels/b.whl"]
+    (file := tmp_path / "requirements/a.txt").write_text(line.replace("ROOT", str(tmp_path)))
+    asked = read_requirements(file, [file.parent, tmp_path])
+    found = [(str(package.path.relative_to(tmp_path)), package.extras, package.is_editable) for package in asked.local]
+    assert (found, asked.lines) == (([local], []) if local else ([], [line]))
+    assert len(list(wheel_folder_states(asked, tmp_path))) == line.startswith("--find-links")
