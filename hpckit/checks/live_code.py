@@ -69,7 +69,13 @@ def _is_unrelated(path: str, listing: Listing) -> bool:
 
 def notes(experiment: Experiment, source: Source, listing: Listing, program: Program) -> Iterator[str]:
     """Yield a warning for each use of live files that may be intended."""
-    if re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):
+    own_env = re.search(r"(?m)(?:^|[;&|]) *(uv sync\b|(?:source|\.) +\S*venv/bin/activate\b)", program.text)
+    if own_env and environment_for(experiment).must_build and not experiment.container:
+        yield (
+            f"The job has `{own_env[1]}`, but hpckit builds and activates its environment, which is read-only. "
+            "Remove that command, or the job may fail or use other packages."
+        )
+    elif re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):
         yield (
             "The command installs the job's copy of the project into an environment that remains after the job. "
             "Install the project once by hand instead."

@@ -50,6 +50,9 @@ def lock(as_json: bool, **flags: Any) -> None:
 
 @env.command()
 @_env_options
+@click.option(
+    "--force", is_flag=True, help="Build a new environment, even if one is ready. Later jobs use the new one."
+)
 @json_option
 @cluster_option
 def build(as_json: bool, **flags: Any) -> None:
@@ -119,7 +122,7 @@ def _call(operation: "Callable[[EnvRequest, Progress], Reply]", flags: dict[str,
 
     terminal, typed = Terminal(flags["yes"]), flags["typed"]
     host = Router(flags["cluster"], terminal).for_names([typed], overrides(flags))
-    request = EnvRequest(name_on(host, typed), overrides(flags), flags.get("command", ()))
+    request = EnvRequest(name_on(host, typed), overrides(flags), flags.get("command", ()), flags.get("force", False))
     return host, host.call(operation, request, terminal)
 
 

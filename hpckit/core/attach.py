@@ -14,10 +14,12 @@ from hpckit.remote.host import Host, Program
 from hpckit.runs.lookup import find_run
 from hpckit.runs.run import Run
 from hpckit.script.prepared import AssetPaths
-from hpckit.script.render import render_in_environment
+from hpckit.script.render import RunningJob, render_in_environment
+from hpckit.snapshot.mounts import mounts_for
+from hpckit.snapshot.outputs import load_manifest
 from hpckit.spec.config import site_settings, valid_config
 from hpckit.spec.problems import Problems
-from hpckit.spec.project import Source
+from hpckit.spec.project import TREE_NAME, Source
 from hpckit.spec.states import State
 from hpckit.util.progress import Progress
 
@@ -67,7 +69,9 @@ def job_shell(request: AttachRequest, ui: Progress) -> Program:
     ready = asset_paths(store.root, assets) if assets else AssetPaths(None, {})
     source = run.source if run.source.folder.is_dir() else Source(run.workdir, run.workdir)
     then = 'cd "$1"; shift; exec "$@"'
-    script = render_in_environment(experiment, source, site, ready, then)
+    mounts = mounts_for(store.root, load_manifest(run)) if experiment.container else []
+    code = (run.dir / TREE_NAME).resolve() if run.code_dir else source.project
+    script = render_in_environment(experiment, source, site, ready, then, RunningJob(code, mounts))
     # A .bashrc would activate its own env on top.
     shell = command or ["env", f"PS1=({run.id}) \\h:\\W\\$ ", "bash", "--norc"]
     terminal = ["--pty"] if ui.is_interactive else []

@@ -29,11 +29,12 @@ class EnvRequest(NamedTuple):
     typed: str  # an experiment file, an environment's own file, or the name of a shipped environment
     overrides: Overrides
     command: Sequence[str] = ()  # for `shell`
+    force: bool = False  # for `build`
 
 
 def lock(request: EnvRequest, progress: Progress) -> Path:
-    typed, overrides, _ = request
-    _, _, builder = _open(typed, overrides, progress, must_build=True)
+    typed = request.typed
+    _, _, builder = _open(request, progress, must_build=True)
     path = builder.relock() if builder else None
     if not path:
         raise InputError(f"{typed}: hpckit locks only an environment.yml or an image. Use `uv lock` or `pixi lock`.")
@@ -41,7 +42,7 @@ def lock(request: EnvRequest, progress: Progress) -> Path:
 
 
 def build(request: EnvRequest, progress: Progress) -> BuiltEnv:
-    _, config, builder = _open(request.typed, request.overrides, progress, must_build=True)
+    _, config, builder = _open(request, progress, must_build=True)
     assert builder
     with Store(config.storage, config.caller).in_use():
         env = builder.env_cache.describe(builder.build())
@@ -51,14 +52,13 @@ def build(request: EnvRequest, progress: Progress) -> BuiltEnv:
 
 def shell(request: EnvRequest, progress: Progress) -> Program:
     """Build the environment if that is needed, and return a program that runs the command in it."""
-    typed, overrides, command = request
-    job, config, builder = _open(typed, overrides, progress, must_build=False)
+    job, config, builder = _open(request, progress, must_build=False)
     with Store(config.storage, config.caller).in_use():
         paths = AssetPaths(builder.env_cache.prefix(builder.build()) if builder else None, {})
     then = 'cd "$1"; shift; exec "$@"'
     script = render_in_environment(job.experiment, job.source, job.site, paths, then)
     # A .bashrc would activate its own env on top.
-    argv = command or ["env", f"PS1=({job.experiment.name}) \\w\\$ ", "bash", "--norc"]
+    argv = request.command or ["env", f"PS1=({job.experiment.name}) \\w\\$ ", "bash", "--norc"]
     return Program(["bash", "-c", script, "hpckit", str(Path.cwd()), *argv], str(Path.cwd()))
 
 
@@ -67,16 +67,17 @@ def list_built(request: None, progress: Progress) -> list[BuiltEnv]:
     return sorted(filter(None, map(env_cache.describe, env_cache.keys())), key=lambda env: env.last_used)
 
 
-def _open(
-    typed: str, overrides: Overrides, progress: Progress, must_build: bool
-) -> tuple[JobRequest, Config, Builder | None]:
+def _open(request: EnvRequest, progress: Progress, must_build: bool) -> tuple[JobRequest, Config, Builder | None]:
+    typed, overrides = request.typed, request.overrides
     problems, builder = Problems(), None
     if _is_environment(typed):
         job, config = _job_for_environment(typed, overrides, progress)
     else:
         job, config = load_experiment(Path(typed), overrides, progress)
     experiment = job.experiment
-    options = build_options(job, config, progress)._replace(prefers_shipped=typed in SHIPPED)
+    options = build_options(job, config, progress)._replace(
+        prefers_shipped=typed in SHIPPED, builds_again=request.force
+    )
     with problems.at(experiment.environment_origin):
         builder = environment_for(experiment).builder(job.source.folder, options)
     problems.raise_if_any()

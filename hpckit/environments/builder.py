@@ -43,6 +43,7 @@ class BuildOptions(NamedTuple):
     project: ProjectFiles
     command: BuildCommand | None = None
     prefers_shipped: bool = False  # Use hpckit's own `llm`, even if the user has an env of that name.
+    builds_again: bool = False  # Build a new env, even if one fits.
 
 
 class Builder(ABC):
@@ -88,7 +89,10 @@ class Builder(ABC):
     def local_packages(self) -> list[str]:
         """A line for each package that the file takes from a path. It is the same in every clone."""
         root = self.options.project.root
-        return [f"{os.path.relpath(p.path, root)}{p.extras}{p.marker} {p.is_editable}" for p in self.requirements.local]
+        return [
+            f"{os.path.relpath(p.path, root)}{p.extras}{p.marker}{p.options} {p.is_editable}"
+            for p in self.requirements.local
+        ]
 
     def input_files(self) -> list[Path]:
         """The files that the environment is built from."""
@@ -134,6 +138,8 @@ class Builder(ABC):
         return open_build_context(self.options.config, self.options.modules, self.progress)
 
     def _fits(self, prefix: Path) -> bool:
+        if self.options.builds_again:
+            return False
         use = read_use(prefix)
         if not use:
             return not self.local_packages()
@@ -143,6 +149,13 @@ class Builder(ABC):
         is_damaged = self.env_cache.is_damaged(key, self._fits)
         if is_damaged:
             self.progress.warn(f"The env of {self.label} has lost files, so another is built beside it.")
+
+        for package in self.requirements.local:
+            if package.path == self.options.project.root and not package.is_editable:
+                self.progress.warn(
+                    f"{package.where} copies the project into the env, so each edit of its package builds a new env. "
+                    "To avoid that, put `-e` before the path."
+                )
 
         def install(prefix: Path, lock: int) -> None:
             with self.open_context() as context:
@@ -154,16 +167,19 @@ class Builder(ABC):
         return self.env_cache.build(key, self.kind, self.source, install, self.progress, self._fits)
 
     def _fill(self, context: "BuildContext", prefix: Path, pins: Sequence[str]) -> None:
-        copy, command = ProjectCopy(self.options.project, prefix), self.options.command
+        copy, command = ProjectCopy(self.options.project, prefix, is_watched=True), self.options.command
         context.environment["HPCKIT_RUN_CODE"] = str(copy.root)
-        self.install(context, prefix, copy, pins)
-        if command:
-            self._run_command(command, context, prefix, copy, pins)
+        try:
+            self.install(context, prefix, copy, pins)
+            if command:
+                self._run_command(command, context, prefix, copy, pins)
+        finally:
+            copy.opened_files()
         has_python = (prefix / "bin/python").exists()
         if has_python:
             self._record_pins(context, prefix)
         if command or self.local_packages():
-            finish_copy(copy, prefix, self.local_packages(), command.text if command else "")
+            finish_copy(copy, prefix, self.local_packages(), command.text if command else "", self.input_files())
         if has_python:
             _compile_bytecode(context, prefix)
 

@@ -61,6 +61,8 @@ class Container(Environment):
         path = self.existing_path(folder, bool(modules))
         if path and not os.path.exists(path):
             raise BadValue(f"there is no image {for_display(path)}. Pull it, or correct the path.")
+        if path and path.is_dir() and not os.path.lexists(path / "bin"):
+            raise BadValue(f"{for_display(path)} is a folder, but not an unpacked image. Name a .sif or .sqsh file.")
         variables = _variables_with(modules)
         if _find_apptainer(variables):
             return

@@ -18,9 +18,8 @@ def with_local_packages(asked: Requirements, copy: ProjectCopy) -> Requirements:
     """Add a line for each local package. A folder is taken from the copy."""
     origins = {}
     for package in asked.local:
-        origins[package.line_for(package.path if package.path.is_file() else copy.path_of(package.path))] = (
-            package.where
-        )
+        path = package.path if package.path.is_file() else copy.path_of_package(package.path)
+        origins[package.line_for(path)] = package.where
     return replace(asked, lines=[*asked.lines, *origins], origins=asked.origins | origins)
 
 
@@ -82,12 +81,13 @@ def _explain_failure(done: Finished, asked: Requirements, wanted: Path) -> str:
     message = f"{heading}\n{quoted(output.splitlines(), 20)}"
     needed = re.search(r"ModuleNotFoundError: No module named '(\w+)", output)
     if needed and "subprocess-exited-with-error" in output:
-        local = [for_display(package.path) for package in asked.local if package.where == where]
-        package = f"./{local[0]}" if local else without_passwords((line or "PACKAGE").partition(" --")[0])
+        package = quote(without_passwords((line or "PACKAGE").partition(" --")[0]))
+        for local in (local for local in asked.local if local.where == where):
+            package = ("-e " if local.is_editable else "") + quote(f"./{for_display(local.path)}")
         message += (
             f"\nThe package imports {needed[1]} while it is built, so it must be built after that is installed. Remove "
             "it from that file, and add this to the experiment:\n"
-            f"  build: pip install --no-build-isolation {quote(package)}"
+            f"  build: pip install --no-build-isolation {package}"
         )
     return message
 

@@ -30,6 +30,11 @@ _LOCAL_SOURCE = lazy_pattern(r"(?m)^- (?:pypi|conda|conda_source): (?:.* @ )?(?!
 _PIXI_RUN = lazy_pattern(r"\bpixi r(?:un)?(?: +--[\w-]+)* +(?:-e|--environment)[ =]*([\w-]+)")
 # A job gets these from hpckit's own activation.
 _NOT_KEPT = lazy_pattern(r"export (PATH|PS1|CONDA_(PREFIX|SHLVL|ENV_SHLVL\w+))=.*|\. .*/etc/conda/activate\.d/.*")
+# `pixi run` sets the project's variables again, and a PYTHONPATH among them would hide hpckit's sitecustomize.
+_KEEP_SITECUSTOMIZE = (
+    "import os, sys; 'HPCKIT_RUN_MANIFEST' in os.environ and 'BASH_ENV' in os.environ"
+    " and sys.path.insert(0, os.path.dirname(os.environ['BASH_ENV']))\n"
+)
 
 
 class Pixi(Environment):
@@ -108,6 +113,8 @@ class _PixiBuilder(Builder):
         hook = context.must_run("activating", pixi, "shell-hook", "--frozen", "--shell=bash", *chosen)
         (installed / "etc/conda/activate.d").mkdir(parents=True, exist_ok=True)
         (installed / "etc/conda/activate.d/zz-pixi.sh").write_text(_activation(hook.lines, copy.root, pixi))
+        for site_packages in installed.glob("lib/python3*/site-packages"):
+            (site_packages / "hpckit-pixi.pth").write_text(_KEEP_SITECUSTOMIZE)
         (workspace / ".pixi/config.toml").unlink()  # With it, `pixi run` in a job would look for another folder.
         for name, text in {".gitignore": "*\n", ".condapackageignore": ".pixi\n"}.items():  # pixi would write them.
             (workspace / ".pixi" / name).write_text(text)

@@ -7,15 +7,19 @@ code of an editable install, and cannot import an old version of it.
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from hpckit.environments.opened_files import OpenedFiles
+from hpckit.errors import InputError
 from hpckit.standalone import editable_installs
-from hpckit.util.files import remove_tree
+from hpckit.util.files import for_display, remove_tree
 
 SOURCE_NAME = "hpckit-source"  # in an env. A folder's copy has its full path below this, so `../lib` still works.
+GIT_HEAD = ".git/HEAD"  # Every git command opens it.
 _LARGEST_COPIED = 100 * 1024**2  # bytes. A larger file is data, which no installer reads.
 _TEMPORARY = re.compile(r"(.*/)?(\.git|__pycache__|\.eggs|build/(lib|temp|bdist)(\.[^/]*)?|target/(debug|release))")
 
@@ -32,11 +36,16 @@ class ProjectFiles(Protocol):
     def add_git(self, copy: Path) -> None:
         """Let git work in a copy of the project, because a package may take its version from there."""
 
+    def tags(self) -> list[str]:
+        """The tags of the project's repository."""
+
 
 class ProjectCopy:
-    """Nothing is copied until `path_of` asks for it."""
+    """Nothing is copied until `path_of` asks for it. If the copy `is_watched`, call `opened_files` in the end."""
 
-    def __init__(self, project: ProjectFiles, parent: Path) -> None:
+    def __init__(self, project: ProjectFiles, parent: Path, is_watched: bool = False) -> None:
+        self._is_watched = is_watched
+        self._watch: OpenedFiles | None = None
         self.project, self.base = project, Path(os.path.realpath(parent), SOURCE_NAME)
         self.root = self._mirrored(project.root)
         self.tops: list[Path] = []  # the folders that have been copied
@@ -48,6 +57,20 @@ class ProjectCopy:
         if not any(top.is_relative_to(copied) for copied in self.tops):
             self._copy(top)
         return self._mirrored(path)
+
+    def path_of_package(self, folder: Path) -> Path:
+        copy = self.path_of(folder)
+        if not copy.exists():
+            raise InputError(
+                f"The package in {for_display(folder)} is not a part of the project's code, because git ignores it or "
+                "it is listed as data. Commit it, make it a submodule, or move it out of the project."
+            )
+        return copy
+
+    def opened_files(self) -> set[str] | None:
+        """Stop watching. Return the project's files that were opened in the copy, or None if that is not known."""
+        opened = self._watch.stop() if self._watch else set()
+        return opened and {name for name in opened if name in self._copied or name == GIT_HEAD}
 
     def include(self, path: Path) -> None:
         """Make sure that the copy has a folder, or a file that may be ignored."""
@@ -76,14 +99,19 @@ class ProjectCopy:
             elif source.is_file() and source.stat().st_size <= _LARGEST_COPIED:
                 shutil.copy(source, target)
                 target.chmod(target.stat().st_mode | 0o200)  # Frozen code is read-only.
+                # git reads a file that is as new as its index, which would make it look like an input of the build.
+                os.utime(target, (min(source.stat().st_mtime, time.time() - 5),) * 2)
             if top == self.project.root and os.path.lexists(target):
                 self._copied[name] = _state(target)
         if top == self.project.root:
             self.project.add_git(self.root)
+            self._watch = OpenedFiles(self.root) if self._is_watched else None
 
     def folders_that_setuptools_copied(self) -> list[Path]:
         """`setup.py install` leaves no other trace of where it took a package from."""
-        return [self.original_of(folder.parent.parent) for folder in self.base.glob("**/build/lib*")]
+        built = {folder.parent.parent for folder in self.base.glob("**/build/lib*")}
+        installed = (folder for folder in built if [*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")])
+        return [self.original_of(folder) for folder in installed]
 
     def keep_only_built_files(self) -> list[str]:
         """Return the files that the build has made or changed in the project's copy."""

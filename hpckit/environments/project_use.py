@@ -1,7 +1,7 @@
 """Which files of the project an environment was built from. If one of them changes, it is built again.
 
 Only a finished build shows this, so it is recorded in the environment and is not a part of its key. An edit to the
-Python code of an editable install changes nothing here.
+Python code of an editable install changes nothing here, unless the build has read that file.
 """
 
 import json
@@ -13,19 +13,25 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from hpckit.environments.project_copy import ProjectCopy, ProjectFiles
+from hpckit.environments.project_copy import GIT_HEAD, ProjectCopy, ProjectFiles
 from hpckit.standalone.manifest import file_hash, is_under
 from hpckit.util.files import read_json, short_hash
 from hpckit.util.patterns import lazy_pattern
 
 RECORD_NAME = "hpckit-project.json"
 _LARGEST_HASHED = 10 * 1024**2  # bytes. A larger file is known by its size and its time.
-# The files that describe a package, and the code that must be compiled.
+# The files that describe a package, and the code that must be compiled. They count even if the build was not seen to
+# read them, because they may be new, or the build may have run on another machine.
 _BUILD_INPUT = lazy_pattern(
     r"(.*/)?(pyproject\.toml|setup\.(py|cfg)|(hatch|pdm)_build\.py|MANIFEST\.in|requirements[^/]*\.txt|Makefile"
-    r"|CMakeLists\.txt|meson\.build|Cargo\.(toml|lock)|[^/]*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inl|hip|pyx|pxd|pxi|rs|f|f90"
-    r"|F90|cmake|mk|proto))"
+    r"|CMakeLists\.txt|meson\.build|Cargo\.(toml|lock)|[^/]*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inl|inc|hip|pyx|pxd|pxi|rs"
+    r"|[fF](90|95)?|cmake|mk|proto))"
 )
+# A build reads these only for the package's description, or because git does.
+_NO_INPUT = lazy_pattern(
+    r"(?i)(.*/)?(\.git[^/]*|(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGE|HISTORY)[^/]*)|.*\.(md|rst)"
+)
+_MADE_BY_HAND_TOO = lazy_pattern(r".*(\.so|\.egg-info/.*)")
 _TOP_PACKAGE = lazy_pattern(r"(src/)?[^/]+/__init__\.py")
 _BUILD_TOOLS = {"make", "cmake", "ninja", "cargo", "maturin"}  # They read the working folder without naming it.
 
@@ -37,12 +43,16 @@ class ProjectUse(NamedTuple):
     editable: list[str]  # folders of which only the build inputs matter
     copied: list[str]  # folders whose code is in the environment
     files: list[str]
+    made: list[str]  # by the build. If the project has such a file itself, it is an input.
+    asked_git: bool  # A package may take its version from the tags.
     built: str  # the folder with what the build has made in the project, relative to the environment
     digest: str = ""
 
     def inputs(self, project: ProjectFiles) -> list[str]:
         """The files whose content decides whether the environment is up to date."""
-        found = set(self.files)
+        found = set(self.files).union(
+            set(self.made).intersection(project.list_files(project.root)) if self.made else ()
+        )
         for folder in (*self.editable, *self.copied):
             names = (
                 name for name in _files_in(folder, project) if folder in self.copied or _BUILD_INPUT.fullmatch(name)
@@ -54,7 +64,7 @@ class ProjectUse(NamedTuple):
         states = {name: _state(project.root / name) for name in self.inputs(project)}
         # Some editable installs list the packages.
         packages = [sorted(filter(_TOP_PACKAGE.fullmatch, _files_in(folder, project))) for folder in self.editable]
-        return short_hash(json.dumps([states, packages]))
+        return short_hash(json.dumps([states, packages, project.tags() if self.asked_git else []]))
 
 
 def read_use(prefix: Path) -> ProjectUse | None:
@@ -62,35 +72,54 @@ def read_use(prefix: Path) -> ProjectUse | None:
     return ProjectUse(*(stored[name] for name in ProjectUse._fields)) if stored else None
 
 
-def finish_copy(copy: ProjectCopy, prefix: Path, asked: list[str], build: str) -> None:
-    """Find out what the build has used, record that, and remove the code from the copy."""
-    project = copy.project
-    editable, copied, files = list[Path](), copy.folders_that_setuptools_copied(), list[Path]()
-    for path, is_editable in installed_from_paths(prefix).values():
-        original = copy.original_of(path)
-        if original.is_file():
-            files.append(original)
-        elif is_editable and original.is_relative_to(project.root):
-            editable.append(original)
-        elif not original.is_relative_to(os.path.realpath(prefix)):  # pip keeps editable clones in there.
-            copied.append(original)
+def finish_copy(copy: ProjectCopy, prefix: Path, asked: list[str], build: str, in_key: Iterable[Path]) -> None:
+    """Find out what the build has used, record that, and remove the code from the copy.
+
+    The environment's key stands for the files `in_key` already.
+    """
+    project, opened = copy.project, copy.opened_files()
+    editable, copied, files = _installed_paths(copy, prefix)
     built = copy.keep_only_built_files() if copy.root.is_dir() else []
     words = re.findall(r"[^\s;&|<>()=\"'\[]+", build)
     named = list(filter(None, (_in_project(word, project) for word in words)))
-    if build and (named or built or _BUILD_TOOLS.intersection(words)):
+    if build and (named or built or opened or _BUILD_TOOLS.intersection(words)):
         editable.append(project.root)
-    # An installer copies a package's scripts, even for an editable install.
-    programs = set(os.listdir(prefix / "bin")) if editable and (prefix / "bin").is_dir() else set()
-    edited = set(built)
-    for name in project.list_files(project.root) if editable else ():
-        if name in edited or os.path.basename(name) in programs:
-            files.append(project.root / name)
-    files += [path for path in named if path.is_file()]
     if editable:
         copy.redirect_editable_installs(prefix, [copy.path_of(folder) for folder in editable])
-    place = os.path.relpath(copy.root, os.path.realpath(prefix))
-    use = ProjectUse(asked, _relative(editable, project), _relative(copied, project), _relative(files, project), place)
+        # An installer copies a package's scripts, even for an editable install.
+        programs = set(os.listdir(prefix / "bin")) if (prefix / "bin").is_dir() else set()
+        files += [project.root / name for name in project.list_files(project.root) if Path(name).name in programs]
+    read = {project.root / name for name in opened or () if name != GIT_HEAD and not _NO_INPUT.fullmatch(name)}
+    files += [*filter(os.path.isfile, named), *read.difference(in_key)]
+    if opened and project.root in copied:  # Most of a project is not a part of its package.
+        copied.remove(project.root)
+        copied += {project.root / name.partition("/")[0] for name in opened - {GIT_HEAD} if "/" in name}
+        editable.append(project.root)
+    use = ProjectUse(
+        asked,
+        _relative(editable, project),
+        _relative(copied, project),
+        _relative(files, project),
+        made=[name for name in built if not _MADE_BY_HAND_TOO.fullmatch(name)],
+        asked_git=GIT_HEAD in (opened or ()),
+        built=os.path.relpath(copy.root, os.path.realpath(prefix)),
+    )
     (prefix / RECORD_NAME).write_text(json.dumps(use._replace(digest=use.current_digest(project))._asdict()))
+
+
+def _installed_paths(copy: ProjectCopy, prefix: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    """The folders that are installed as editable, those whose code was copied, and the archives."""
+    editable, copied, archives = list[Path](), list[Path](), list[Path]()
+    for path, is_editable in installed_from_paths(prefix).values():
+        original = copy.original_of(path)
+        if original.is_file():
+            archives.append(original)
+        elif is_editable and original.is_relative_to(copy.project.root):
+            editable.append(original)
+        elif not original.is_relative_to(os.path.realpath(prefix)):  # pip keeps editable clones in there.
+            copied.append(original)
+    copied += set(copy.folders_that_setuptools_copied()).difference(editable, copied)
+    return editable, copied, archives
 
 
 def installed_from_paths(prefix: Path) -> dict[str, tuple[Path, bool]]:

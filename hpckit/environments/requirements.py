@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ _LOCAL = lazy_pattern(
     r"(?:[\w.-]+\s*(?P<first_extras>\[.*\])?\s*@\s*(?=file:|[./]))?(?P<scheme>file:(?://(?:localhost)?)?)?"
     r"(?P<path>[^-\[#;][^\[#;]*?)(?P<extras>\[[^\]]*\])?(?:#[^\[\s]*(?P<last_extras>\[.*\])?)?\s*(?P<marker>;.*)?"
 )
+_FIND_LINKS = lazy_pattern(r"""(?:-f|--find-links)[\s=]*["']?(?:file:(?://)?)?(?![\w+]+://)([^"']+)["']?""")
 _CONDA_LINE = lazy_pattern(r"@EXPLICIT|\w[\w.-]*(::\S+|\s*=\s*[\w*][^=\s]*(=\S+)?)")
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 
@@ -29,12 +31,14 @@ class LocalPackage(NamedTuple):
     path: Path  # a folder or an archive
     extras: str  # with the brackets
     marker: str  # with the semicolon
+    options: str  # such as --config-settings
     is_editable: bool
     where: str
 
     def line_for(self, path: Path) -> str:
         """The requirement for pip or uv, if the package is at this path."""
-        return f"{'-e ' if self.is_editable else ''}{path.as_uri()}{self.extras} {self.marker}".strip()
+        words = ("-e" if self.is_editable else "", path.as_uri() + self.extras, self.marker, self.options)
+        return " ".join(filter(None, words))
 
 
 @dataclass
@@ -83,6 +87,8 @@ def parse_requirements(
             found.origins |= inner.origins
         elif _CONDA_LINE.fullmatch(line):
             raise InputError(f"{where}: {_conda_line_advice(line, file)}")
+        elif links := _FIND_LINKS.fullmatch(line):
+            found.lines.append(_from_the_first_file(line, links[1], [file.parent, *folders], (*included_by, file)[0]))
         elif package := _local_package(line, where, folders):
             found.local.append(package)
         elif line:
@@ -96,9 +102,17 @@ def parse_requirements(
 def wheel_folder_states(asked: Requirements, folder: Path) -> Iterator[str]:
     """The path and time of each file in a folder that `--find-links` names. It may change but keep its name."""
     for line in asked.options:
-        option = re.fullmatch(r"(?:-f|--find-links)[\s=]*(?:file:(?://)?)?(\S+)", line)
+        option = _FIND_LINKS.fullmatch(line)
         for parent, _, names in os.walk(os.path.join(folder, option[1])) if option else ():
             yield from (f"{parent}/{name} {os.lstat(f'{parent}/{name}').st_mtime_ns}" for name in sorted(names))
+
+
+def _from_the_first_file(line: str, path: str, folders: Sequence[Path], first: Path) -> str:
+    """pip gets all lines as one file, and runs in the folder of the first. So a relative path must start there."""
+    folder = next((folder for folder in folders if (folder / path).exists()), first.parent)
+    if folder == first.parent or os.path.isabs(path):
+        return line
+    return f"--find-links {shlex.quote(os.path.relpath(folder / path, first.parent))}"
 
 
 def _numbered_lines(file: Path) -> Iterator[tuple[str, str]]:
@@ -121,8 +135,9 @@ def _conda_line_advice(line: str, file: Path) -> str:
 def _local_package(line: str, where: str, folders: Sequence[Path]) -> LocalPackage | None:
     editable = _EDITABLE.match(line)
     text = os.path.expandvars(line[editable.end() :] if editable else line)
+    text, *options = re.split(r"\s+(?=--?\w)", text, maxsplit=1)
     parts = _LOCAL.fullmatch(re.sub(r"""^(["'])(.*)\1""", r"\2", text))
-    if not parts or re.search(r"://|\bgit\+|\s--?\w", parts["path"]):
+    if not parts or re.search(r"://|\bgit\+", parts["path"]):
         return None
     typed = unquote(parts["path"]) if parts["scheme"] else parts["path"]
     if not (editable or parts["scheme"] or typed.startswith(".") or "/" in typed or typed.endswith(_ARCHIVES)):
@@ -133,10 +148,10 @@ def _local_package(line: str, where: str, folders: Sequence[Path]) -> LocalPacka
         return None
     if not path:
         raise InputError(f"{where}: {_why_no_package(typed, choices)}")
-    # A copy of the project itself would make each edit build the environment again.
-    is_editable = bool(editable) or any(folder.is_relative_to(path) for folder in folders)
     extras = parts["first_extras"] or parts["extras"] or parts["last_extras"] or ""
-    return LocalPackage(path.resolve(), extras.replace(" ", ""), parts["marker"] or "", is_editable, where)
+    return LocalPackage(
+        path.resolve(), extras.replace(" ", ""), parts["marker"] or "", "".join(options), bool(editable), where
+    )
 
 
 def _is_package(path: Path) -> bool:

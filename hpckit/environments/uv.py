@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 _LINK_MODE = "--link-mode=copy"  # A hard link to uv's cache would become read-only together with the env.
 _LOCAL_SOURCE = lazy_pattern(r'(?m)^source = \{ (editable|directory|path|virtual) = "(.*)" \}')
-_UV_RUN_OPTIONS = lazy_pattern(r"\buv run((?: +(?:--(?:extra|group|package|project|python)[ =]\S+|--[\w-]+))+)")
+_UV_RUN_OPTIONS = lazy_pattern(
+    r"\buv run((?: +(?:(?:--(?:extra|(?:only-|no-)?group|package|project|directory|python|env-file)|-p)[ =]\S+"
+    r"|-[\w-]+))+)"
+)
 
 
 class UvLock(Venv):
@@ -41,18 +44,31 @@ class UvLock(Venv):
 
     def builder(self, folder: Path, options: BuildOptions) -> Builder:
         file = self._as_file(folder, "Run `uv lock` to make it.")
-        _check_dependencies_are_locked(file)
-        self._check_uv_run()
+        manifest = file.with_name("pyproject.toml")
+        project = _parse(read_text(manifest)) if manifest.is_file() else {}
+        _check_dependencies_are_locked(file, project)
+        self._check_uv_run(project)
         return _UvBuilder(file, options, self.spec)
 
-    def _check_uv_run(self) -> None:
+    def _check_uv_run(self, project: dict[str, Any]) -> None:
         """In a job, `uv run` installs nothing, so it would pass over an extra without a word."""
         options = " ".join(_UV_RUN_OPTIONS.findall(self.experiment.command_text))
-        for option, name in re.findall(r"--(extra|group)[ =]([\w.-]+)", options):
-            if name not in (self.spec.extras if option == "extra" else (*self.spec.groups, "dev")):
+        known = {
+            "extra": project.get("project", {}).get("optional-dependencies", ()),
+            "group": project.get("dependency-groups", ()),
+        }
+        defaults = project.get("tool", {}).get("uv", {}).get("default-groups", ["dev"])
+        installed = {
+            "extra": self.spec.extras,
+            "group": [*self.spec.groups, *(known["group"] if defaults == "all" else defaults)],
+        }
+        for option in known:
+            asked = re.findall(rf"--(?:only-)?{option}[ =]([\w.-]+)", options)
+            asked += known[option] if f"--all-{option}s" in options else ()
+            if missing := [name for name in asked if name not in installed[option]]:
                 raise BadValue(
-                    f"the command asks uv for the {option} {name}, but the job's env is built before it runs. "
-                    f"Write `venv: {{file: {self.value}, {option}s: [{name}]}}`."
+                    f"the command asks uv for the {option} {missing[0]}, but the job's env is built before it runs. "
+                    f"Write `venv: {{file: {self.value}, {option}s: [{', '.join(asked)}]}}`."
                 )
 
 
@@ -61,18 +77,23 @@ class _UvBuilder(Builder):
 
     def __init__(self, file: Path, options: BuildOptions, spec: EnvSpec) -> None:
         super().__init__(file, options)
-        self._choices = [f"--extra={name}" for name in sorted(spec.extras)]
+        self._choices = [f"--package={spec.package}" if spec.package else "--all-packages"]
+        self._choices += [f"--extra={name}" for name in sorted(spec.extras)]
         self._choices += [f"--group={name}" for name in sorted(spec.groups)]
         self._locked = file.read_text()
 
     def key_of_packages(self) -> str:
         python = self.file.with_name(".python-version")
         texts = [self._locked, python.read_text()] if python.exists() else [self._locked]
-        return short_hash("\n".join([this_platform(), *self.options.modules, *texts, *self._choices]))
+        chosen = [choice for choice in self._choices if choice != "--all-packages"]
+        return short_hash("\n".join([this_platform(), *self.options.modules, *texts, *chosen]))
 
     def local_packages(self) -> list[str]:
         paths = (path for kind, path in self._local_sources() if kind != "virtual")
         return [os.path.relpath(path, self.options.project.root) for path in paths]
+
+    def input_files(self) -> list[Path]:
+        return [self.file, *filter(os.path.exists, [self.file.with_name(".python-version")])]
 
     def _local_sources(self) -> list[tuple[str, Path]]:
         found = _LOCAL_SOURCE.findall(self._locked)
@@ -101,7 +122,7 @@ class _UvBuilder(Builder):
             self.progress.warn(
                 f"{file.name} may not match pyproject.toml, and is installed as it is. To update it, run `uv lock`."
             )
-        sync = (uv, "sync", "--frozen", "--all-packages", *self._choices, *context.uv_wheelhouse_options, _LINK_MODE)
+        sync = (uv, "sync", "--frozen", *self._choices, *context.uv_wheelhouse_options, _LINK_MODE)
         context.must_run(f"installing from {file.name}", *sync, folder=folder)
         context.installed_packages(prefix)  # This fails if the env's Python does not run.
 
@@ -116,7 +137,7 @@ class _UvBuilder(Builder):
         """`uv sync` takes each missing file from its URL in the lock. So PyPI's packages come first, by hash."""
         doing, uv = f"installing from {self.file.name}", context.uv()
         exported, wanted = context.scratch / "pylock.toml", context.scratch / "requirements.txt"
-        export = ("export", "--frozen", "--all-packages", *self._choices, "--no-emit-local", "--format=pylock.toml")
+        export = ("export", "--frozen", *self._choices, "--no-emit-local", "--format=pylock.toml")
         context.must_run(doing, uv, *export, "--quiet", "--output-file", exported, folder=folder)
         from_pypi = [entry for entry in _parse(exported.read_text())["packages"] if PYPI_LAYOUT.search(str(entry))]
         wanted.write_text("\n".join(map(_hashed_requirement, from_pypi)))
@@ -148,13 +169,10 @@ def _hashed_requirement(package: dict[str, Any]) -> str:
     return " ".join(words)
 
 
-def _check_dependencies_are_locked(file: Path) -> None:
+def _check_dependencies_are_locked(file: Path, project: dict[str, Any]) -> None:
     """Each submit runs this, so it only searches the lock. Parsing a large lock or asking uv would be slow."""
-    project = file.with_name("pyproject.toml")
-    if not project.is_file():
-        return
     locked = file.read_text()
-    for requirement in _parse(read_text(project)).get("project", {}).get("dependencies", []):
+    for requirement in project.get("project", {}).get("dependencies", []):
         name = plain_name(re.split(r"[^\w.-]", requirement.strip())[0])
         if f'name = "{name}"' not in locked:
             raise BadValue(f"{for_display(file)} lacks {name}, which pyproject.toml asks for. Run `uv lock`.")

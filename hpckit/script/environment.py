@@ -87,13 +87,23 @@ def var_exports(experiment: Experiment, swept: Container[str] = ()) -> list[str]
 
 def before_setup(experiment: Experiment) -> list[str]:
     """The experiment's own lines that every kind of script runs before `setup`. They are above the runtime line."""
+    swept = [f"{model.repo}@{model.revision}" if model.revision else model.repo for model in experiment.swept_revisions]
+    chosen = [f"hpckit_choose_revisions {' '.join(map(quoting.expanding, swept))}"] if swept else []
+    return [*chosen, *env_exports(experiment)]
+
+
+def env_exports(experiment: Experiment) -> list[str]:
     return [_export(name, experiment) for name in _in_order_of_use(experiment.env)]
 
 
 def cache_location(experiment: Experiment) -> list[str]:
     """The entries of `env` that say where the models are, for a script that looks for them before it has set `env`."""
     names = [name for name in ("HF_HOME", "HF_HUB_CACHE") if name in experiment.env]
-    return [f"export {name}={_value(name, experiment)}" for name in names]
+    for name in names:  # The list grows, by the entries that these use.
+        used = (match[1] or match[2] for match in VARIABLE.finditer(experiment.env[name]))
+        names += [other for other in used if other in experiment.env and other not in names]
+    in_order = (name for name in _in_order_of_use(experiment.env) if name in names)
+    return [f"export {name}={_value(name, experiment)}" for name in in_order]
 
 
 def _export(name: str, experiment: Experiment) -> str:

@@ -159,22 +159,36 @@ def render_wrapper(batch: Mapping[str, Any], header: Sequence[str], argv: Sequen
     return script.text()
 
 
+class RunningJob(NamedTuple):
+    code: Path
+    mounts: Sequence[str]
+
+
 def render_in_environment(
-    experiment: Experiment, source: Source, site: Site, paths: AssetPaths, run: str | tuple[str, ...]
+    experiment: Experiment,
+    source: Source,
+    site: Site,
+    paths: AssetPaths,
+    run: str | tuple[str, ...],
+    job: RunningJob | None = None,
 ) -> str:
-    """Bash that runs a command in the experiment's live folder, with its environment and variables."""
+    """Bash that runs a command in the experiment's live folder, with its environment and variables.
+
+    Inside a `job`, the command also gets that job's code, mounts and GPUs.
+    """
     alone = replace(experiment, run=run, setup=None, launcher=None)
     script = Script(main=[STRICT_MODE, f"cd {quoting.word(source.folder)}"])
-    script.export(HPCKIT_RUN_CODE=source.project)
+    script.export(HPCKIT_RUN_CODE=job.code if job else source.project)
     script.activation += environment.asset_lines(alone, paths, None)
     environment.add_environment(script, alone, site, is_submitted=False)
     script.experiment += [
         *environment.var_exports(alone),
-        *environment.before_setup(alone),
+        *environment.env_exports(alone),
         command.command_text(alone),
     ]
     if experiment.container:
-        container.add_settings(script, replace(alone, gpus=None, sbatch={}), source, shared=None)
+        asked = alone if job else replace(alone, gpus=None, sbatch={})
+        container.add_settings(script, asked, source, job.mounts if job else None, is_live=True)
         container.move_experiment_inside(script, 'hpckit_in_container hpckit_run_strictly "$@"')
     return script.inline_text()
 

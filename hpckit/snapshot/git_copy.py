@@ -79,17 +79,21 @@ class GitCopy:
             else:
                 entries[path] = (int(mode, 8), object_id)
         with_content = [path for path in repository.changes if prefix + path in self._with_content]
+        blobs = []
         for path, change in repository.changes.items():
             if path in with_content:  # `git diff` needs these.
                 versions = filter(None, [entries.get(path), change])
-                wanted += [
+                blobs += [
                     object_id for mode, object_id in versions if mode not in (0, _SUBMODULE) and int(object_id, 16)
                 ]
             if change and change.staged_mode:
                 entries[path] = change
             elif change:  # A file that was added with `git add -N` has no entry in either place.
                 entries.pop(path, None)
-        pack = run_git(folder, "pack-objects", "-q", "--stdout", given="".join(f"{i}\n" for i in wanted).encode())
+        try:
+            pack = _pack(folder, [*wanted, *blobs])
+        except CalledProcessError:  # A partial clone may lack a blob. Then `git diff` fails by hand too.
+            pack = _pack(folder, wanted)
         files[f"objects/pack/{number}.pack"] = pack
         files[f"objects/pack/{number}.idx"] = _index_of_pack(pack, folder)
         files[f"{number}.index"] = _index_file(entries, repository)
@@ -148,6 +152,11 @@ def _file_names(storage: Path, copy_id: str) -> list[str]:
     return [DESCRIPTION_NAME, *(form.format(number) for number in range(count) for form in forms)]
 
 
+def _pack(repository_folder: Path, object_ids: list[str]) -> bytes:
+    listed = "".join(f"{object_id}\n" for object_id in object_ids)
+    return run_git(repository_folder, "pack-objects", "-q", "--stdout", given=listed.encode())
+
+
 def _index_of_pack(pack: bytes, repository_folder: Path) -> bytes:
     import tempfile
 
@@ -189,9 +198,9 @@ def _small_files(repository: Repository) -> dict[str, str]:
 
 def _without_login(url: str) -> str:
     """A token may be the password, the user or a part of the query. Over SSH, the user is no secret."""
-    if url.startswith("ssh://"):
-        return re.sub(r"^(ssh://[^/:@]*):[^/]*@", r"\1@", url)
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
+    if "://" not in url or re.match(r"(git\+)?ssh://", url):
+        return re.sub(r"^((?:\S*://)?[^/:@]*):(?!//).*@", r"\1@", url)
+    return re.sub(r"(?<=://)[^?]*@", "", url).partition("?")[0]
 
 
 def _config_line(name: str, value: str) -> str:

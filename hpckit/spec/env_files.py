@@ -27,6 +27,7 @@ class EnvSpec(NamedTuple):
     groups: tuple[str, ...] = ()
     environment: str = ""  # of a pixi project
     mounts: tuple[str, ...] = ()  # of a container, each as SOURCE[:TARGET[:ro]]
+    package: str = ""  # the one member of a uv workspace to install
 
     def as_typed(self, key_of_value: str = "file") -> str | dict[str, Any]:
         options = {name: value for name, value in self._asdict().items() if value and name != "value"}
@@ -43,7 +44,7 @@ class EnvSpec(NamedTuple):
         if isinstance(stored, str):
             return cls(stored)
         extras, groups, mounts = (tuple(stored.get(name, ())) for name in ("extras", "groups", "mounts"))
-        return cls(stored["value"], extras, groups, stored.get("environment", ""), mounts)
+        return cls(stored["value"], extras, groups, stored.get("environment", ""), mounts, stored.get("package", ""))
 
 
 def is_conda_file(value: str) -> bool:
@@ -79,7 +80,7 @@ def conda_value(node: Node) -> EnvSpec:
 
 
 def venv_value(node: Node) -> EnvSpec:
-    value, options = _value_and_options(node, "venv", "file", "extras", "groups")
+    value, options = _value_and_options(node, "venv", "file", "extras", "groups", "package")
     if os.path.basename(value) == "pyproject.toml":
         raise BadValue("hpckit builds a project from its lock. Run `uv lock`, and write `venv: uv.lock`.")
     if is_conda_file(value) or is_pixi_file(value):
@@ -87,7 +88,8 @@ def venv_value(node: Node) -> EnvSpec:
     if options and not is_uv_lock(value):
         raise BadValue(f"`{next(iter(options))}` needs a uv.lock. In a requirements file, write `-e .[NAME]`.")
     extras, groups = (values.words(options[name]) if name in options else () for name in ("extras", "groups"))
-    return EnvSpec(_buildable(value), extras, groups)
+    package = values.word(options["package"]) if "package" in options else ""
+    return EnvSpec(_buildable(value), extras, groups, package=package)
 
 
 def container_value(node: Node) -> EnvSpec:

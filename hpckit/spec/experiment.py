@@ -143,6 +143,12 @@ class Experiment:
         repos = (*self.models, *self.datasets)
         return list(dict.fromkeys(repo.with_vars(trial) for repo in repos for trial in self._values_for(repo)))
 
+    @property
+    def swept_revisions(self) -> list[Repo]:
+        """The entries of `models` and `datasets` whose revision differs between the trials."""
+        swept = self.sweep.names if self.sweep else ()
+        return [repo for repo in (*self.models, *self.datasets) if set(swept).intersection(repo.revision_var_names)]
+
     def _values_for(self, repo: Repo) -> list[Mapping[str, str]]:
         if not self.sweep:
             return [self.vars]

@@ -13,6 +13,7 @@ from hpckit.spec.config import Defaults, project_defaults
 from hpckit.spec.experiment import ENVIRONMENT_KEYS, VARIABLE, Experiment
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
 from hpckit.spec.project import Source, locate
+from hpckit.spec.repos import MODELSCOPE
 from hpckit.spec.settings import MAPPINGS, Layer, Setting, mapping, read_layer
 from hpckit.spec.yamltree import Node, read_yaml
 from hpckit.util.files import for_display
@@ -243,6 +244,12 @@ def _without_bad_repos(experiment: Experiment, problems: Problems) -> Experiment
     for key in ("models", "datasets"):
         with problems.at(experiment.where(key)):
             with_entries = replace(checked, **{key: getattr(experiment, key)})
+            for repo in with_entries.swept_revisions:
+                if repo.kind != "model" or repo.source == MODELSCOPE:
+                    raise BadValue(
+                        f"a sweep cannot choose the revision of {repo.repo}, because it is not a model on "
+                        "Hugging Face. Submit once for each revision."
+                    )
             if with_entries.repos:
                 checked = with_entries
     return checked

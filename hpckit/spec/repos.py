@@ -33,6 +33,10 @@ class Repo(NamedTuple):
     def var_names(self) -> list[str]:
         return [name for text in (self.repo, self.revision or "", *self.config) for name in _VAR.findall(text)]
 
+    @property
+    def revision_var_names(self) -> list[str]:
+        return _VAR.findall(self.revision or self.repo.partition("@")[2])
+
     def with_vars(self, variables: Mapping[str, str]) -> "Repo":
         """Fill in each `${var}`, which lets -s choose the model. Raise BadValue if the result is not valid."""
 

@@ -21,14 +21,14 @@ class BuiltModuleFinder:
     """Finds the compiled and generated modules of a package. It is needed where the code is the live project."""
 
     def __init__(self, code: str, built: str) -> None:
-        self.code, self.built = code, built
+        from importlib.machinery import PathFinder  # Once this finder is in place, the import would call it.
+
+        self.code, self.built, self.finder = code, built, PathFinder
 
     def find_spec(self, name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
-        from importlib.machinery import PathFinder
-
         folders = [os.path.abspath(folder) for folder in (sys.path if path is None else path)]
         own = [self.built + folder[len(self.code) :] for folder in folders if f"{folder}/".startswith(f"{self.code}/")]
-        spec = PathFinder.find_spec(name, own)
+        spec = self.finder.find_spec(name, own)
         return spec if spec and spec.loader else None
 
 

@@ -35,16 +35,20 @@ def make_git_folders(stored: str, tree: str, ignored: "list[str]") -> None:
         os.rename(draft, folder)
 
 
-def hide_outer_repository(tree: str) -> None:
-    """Without this file, a library that looks for `.git` by itself would find the repository around the storage."""
+def hide_outer_repository(tree: str, runs: str) -> None:
+    """Stops libraries that look for `.git` by themselves from finding the repository around the storage.
+
+    Some stop at the empty folder, and the others at the file. git would fail at that file, but its ceiling is below it.
+    """
     if not os.path.lexists(f"{tree}/.git"):
-        with open(f"{tree}/.git", "w") as file:
+        os.mkdir(f"{tree}/.git")
+        with open(f"{runs}/.git", "w") as file:
             file.write("gitdir: the project is not a git repository\n")
 
 
 def has_own_objects(folder: str) -> bool:
     """Returns whether the job has added something to this `.git` folder, such as a commit or a tag."""
-    if not os.path.isdir(folder):
+    if not os.path.isdir(f"{folder}/refs"):
         return False
     return bool(os.listdir(f"{folder}/refs")) or os.listdir(f"{folder}/objects") != ["info"]
 

@@ -63,7 +63,7 @@ class WorkTree:
                 "Submit again from the project.",
             )
         if ".git" in manifest.git_folders:
-            git_folders.hide_outer_repository(self.root)
+            git_folders.hide_outer_repository(self.root, f"{manifest.storage}/runs")
 
     def _check_live_files(self) -> None:
         manifest = self.manifest

@@ -98,7 +98,7 @@ hpckit_use_cached_models() {
     commit=$({ grep -sF "\"huggingface:models/$model@$revision\"" "$hpckit_pins" || echo "$revision"; } | grep -oE '[0-9a-f]{40}' | tail -n 1) ||
       commit=$(cat "$cache/$folder/refs/$revision" 2>/dev/null) || true
     if [[ ! $commit || ! -d $cache/$folder/snapshots/$commit ]]; then
-      missing+=("  hf download $model --revision ${commit:-$revision}")
+      missing+=("  hf download $model --revision ${commit:-$revision} --cache-dir $(printf %q "$cache")")
       continue
     fi
     mkdir -p "$(dirname "$view/$folder/refs/$revision")"
@@ -114,6 +114,24 @@ hpckit_use_cached_models() {
   for folder in "$cache"/*--*; do [[ -e $view/${folder##*/} ]] || ln -s "$folder" "$view"; done
   unset TRANSFORMERS_CACHE PYTORCH_TRANSFORMERS_CACHE SENTENCE_TRANSFORMERS_HOME
   export HF_HUB_CACHE=$view HPCKIT_RUN_HF_HUB_CACHE=$view HF_HUB_OFFLINE=1 HPCKIT_RUN_CACHES=$cache
+}
+
+# A program that names no revision must get its own trial's. Each argument is REPO@REVISION. The trials that have the
+# same arguments share a folder of links, in which `main` is that revision.
+hpckit_choose_revisions() {
+  local model folder draft own
+  own=$HF_HUB_CACHE-$(echo "$*" | sha256sum | cut -c -16)
+  if [[ ! -d $own ]]; then
+    draft=$(mktemp -d "$own.XXXXXX")
+    for model; do
+      folder=${model%@*} folder=models--${folder//\//--}
+      cp -RPn "$HF_HUB_CACHE/$folder" "$draft"
+      cp "$HF_HUB_CACHE/$folder/refs/${model#*@}" "$draft/$folder/refs/main"
+    done
+    for folder in "$HF_HUB_CACHE"/*--*; do [[ -e $draft/${folder##*/} ]] || ln -s "$folder" "$draft"; done
+    mv -T "$draft" "$own" 2>/dev/null || rm -r "$draft"
+  fi
+  export HF_HUB_CACHE=$own HPCKIT_RUN_HF_HUB_CACHE=$own
 }
 
 # The file from `hpckit prepare` also calls this, so the name must not change.

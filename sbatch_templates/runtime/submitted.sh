@@ -45,7 +45,7 @@ hpckit_enter_frozen_code() {
   unset HPCKIT_RUN_DOTENV
   if [[ -L $hpckit_tree/.venv ]]; then export UV_NO_SYNC=1; fi # uv would point the live venv at this copy.
   HPCKIT_RUN_CODE=$(cd -P "$hpckit_tree" && pwd) # The editable installs of a built env import from here.
-  export HPCKIT_RUN_CODE GIT_CEILING_DIRECTORIES=${HPCKIT_RUN_DIR%/runs/*} # The storage may be in another repository.
+  export HPCKIT_RUN_CODE GIT_CEILING_DIRECTORIES=${HPCKIT_RUN_DIR%/runs/*}/runs # The storage may be in another repository.
   cd "$hpckit_tree${hpckit_subfolder:+/$hpckit_subfolder}" || exit
   # shellcheck source=/dev/null
   source "$BASH_ENV"

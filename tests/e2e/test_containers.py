@@ -84,6 +84,20 @@ def test_a_job_sees_its_files_and_variables_but_not_the_home(either, server):
     assert either.call("grep", "-rlF", "$(b)", run["dir"], "--exclude=*.log", code=1).stdout == ""
 
 
+def test_links_in_inputs_commas_and_attach(boxed):
+    boxed.env |= {"HPCKIT_STORAGE": f"{boxed.home}/storage", "APPTAINER_CLEANENV": "1", "WORD": "inherited"}
+    boxed.write({"real/x": "linked\n", "a,b/x": "comma\n", "sets/.keep": ""}, boxed.home)
+    boxed.sh("mkdir ~/sets/train; ln -s ~/real ~/sets/train/cats")
+    command = "cat ~/sets/train/cats/x ~/a,b/x lib.py; echo $WORD"
+    boxed.write({"lib.py": "frozen\n", "exp.yaml": f"inputs: [~/sets, '~/a,b']\nrun: {command}; sleep 300"})
+    run = boxed.submit()
+    boxed.logged(run, "linked\ncomma\nfrozen\ninherited\n")
+    boxed.write({"lib.py": "live\n"})
+    assert boxed.hpckit("attach", run["id"], "--", "bash", "-c", f"{INSIDE} && {command}").stdout.startswith(
+        "linked\ncomma\nfrozen\n"
+    )
+
+
 @pytest.mark.parametrize("launcher", ["srun", "torchrun"])
 def test_ranks_start_on_two_nodes_after_one_setup(boxed, forge_tools, launcher):
     if launcher == "srun":
@@ -216,6 +230,7 @@ def test_an_image_file_that_changes_stops_a_waiting_job(local, forge_tools):
     [
         ("container: docker://ubuntu", "no Apptainer or Singularity"),
         ("container: exp.yaml.sif", "there is no image"),
+        ("container: /etc", "not an unpacked image"),
         ("container: ubuntu:22.04", "Write docker://ubuntu:22.04"),
         ("container: docker://ada:s3cret@example.org/a", "with no login"),
         ("container: {image: a.sif, mounts: [data]}", "Write full paths"),

@@ -48,6 +48,9 @@ def test_a_job_gets_the_answers_of_the_submit(site):
 def test_a_job_changes_nothing_of_the_repository_and_gets_no_credential(local):
     with_history(local)
     local.sh("git remote add origin https://ada:tok3n@example.org/a.git?key=tok3n; git remote add own $PWD")
+    local.sh(
+        "git remote add ssh git+ssh://ada:tok3n@example.org/a; git remote add odd 'https://ada:x/tok3n@example.org/a'"
+    )
     local.sh("git config http.extraHeader 'Authorization: tok3n'; git config credential.helper '!echo tok3n'")
     before = local.sh("find .git -type f -exec sha1sum {} + | sort")
     command = """
@@ -69,9 +72,8 @@ def test_a_repository_around_the_storage_is_never_found(local):
     local.sh("git init -q . && git commit -q --allow-empty -m dotfiles", cwd=local.home)
     local.env["HPCKIT_STORAGE"] = str(local.home / "storage")
     first_dot_git = "until [[ -e .git ]]; do cd ..; done; basename $PWD"  # as libraries look for it
-    run = local.finish(
-        "--", f"git rev-parse HEAD 2>/dev/null || echo none; git -C .. log 2>/dev/null || echo none; {first_dot_git}"
-    )
+    asks = "git rev-parse HEAD 2>/dev/null || echo none; git -C .. log 2>/dev/null || echo none"
+    run = local.finish("--", f"git config --global a.b c; {asks}; {first_dot_git}")
     assert run["text"] == "none\nnone\nwork\n"
     assert not local.show(run)["outputs"]
 

@@ -317,6 +317,16 @@ def test_a_sweep_ranges_over_models(local, server):
     assert "more than 100 downloads" in local.refused("submit", "--sweep", "model=1..101")
 
 
+def test_each_trial_gets_its_own_revision(local, server):
+    with_two_models(local, server)
+    server.push("models/a/one", {"config.json": "early\n"}, branch="step1")
+    local.sh("""sed -i 's/^vars: {/&step: main, /; s/{model}/&@${step}/' exp.yaml""")
+    (sweep,) = local.json("wait", local.submit("--sweep", "step=step1,main")["id"])
+    assert [local.hpckit("logs", f"{sweep['id']}.{n}").stdout for n in (0, 1)] == ["early\n", "one\n"]
+    local.sh("sed -i s/^models/datasets/ exp.yaml")
+    assert "Submit once for each revision" in local.refused("submit", "--sweep", "step=step1,main")
+
+
 def test_a_committed_script_takes_models_from_a_colleagues_cache(local, server):
     pinned = with_two_models(local, server)["one"]
     local.hpckit("hf", "fetch")
@@ -324,6 +334,9 @@ def test_a_committed_script_takes_models_from_a_colleagues_cache(local, server):
     local.call("shellcheck", "job.sh")
     server.push("models/a/one", {"config.json": "newer\n"})
     local.call("hf", "download", "a/one")
-    assert f"hf download a/one --revision {pinned}\n" in local.call("bash", "job.sh", code=1).stderr
+    assert (
+        f"hf download a/one --revision {pinned} --cache-dir {local.home}/"
+        in local.call("bash", "job.sh", code=1).stderr
+    )
     local.call("hf", "download", "a/one", "--revision", pinned)
     assert local.sh("bash job.sh", env={"PATH": "/usr/bin:/bin"}) == "one\n"

@@ -67,8 +67,12 @@ sources = {member = {workspace = true}, outside = {path = "../outside", editable
     assert slurm.sh("bash job.sbatch") == run["text"]
     slurm.write({"outside.py": MAIN.format("changed")}, slurm.root / "outside")
     assert slurm.hpckit("env", "shell", "--", "outside").stdout == "changed\n"
-    slurm.write({"exp.yaml": "venv: uv.lock\nrun: uv run --extra other top"})
-    assert "extras: [other]" in slurm.refused("submit")
+    for options, advice in [("-q --extra other", "extras: [other]"), ("--all-groups", "groups: [plots]")]:
+        slurm.write({"exp.yaml": f"venv: uv.lock\nrun: uv run {options} top"})
+        assert advice in slurm.refused("submit")
+    slurm.write({"exp.yaml": "venv: {file: uv.lock, package: member}\nrun: uv sync; member"})
+    assert "The job has `uv sync`" in slurm.hpckit("submit", "--dry-run").stderr
+    assert slurm.hpckit("env", "shell", "--", "sh", "-c", "member; command -v top || true").stdout == "edited\n"
 
 
 def test_an_environment_file_as_conda_takes_it(local):
@@ -120,7 +124,7 @@ def test_build_compiles_against_the_env_once(local, server):
     refusal = local.sh("hpckit submit 2>&1", code=1)  # It quotes the traceback of setup.py.
     assert "requirements.txt:4: pip cannot install" in refusal
     assert "imports tiny while it is built" in refusal
-    assert "build: pip install --no-build-isolation ./knn" in refusal
+    assert "build: pip install --no-build-isolation -e ./knn" in refusal
 
     local.sh("sed -i '$d' requirements.txt")
     local.write({"knn/pyproject.toml": SETUPTOOLS})
@@ -139,6 +143,42 @@ def test_build_compiles_against_the_env_once(local, server):
     prefix = local.show(first)["env"]
     local.sh(f"chmod -R u+w {prefix}; find {prefix} -name '_C.*.so' -delete")
     assert local.completed(*local.json("rerun", first["id"]))["text"] == "sm80\none\n"
+
+
+def test_the_files_that_a_build_reads_decide_when_it_runs_again(local):
+    local.go_online()
+    setup = COMPILES.replace("'ext.c'", "'../../native/ext.c'").replace("setup(", "setup(version=open('V').read(), ")
+    local.write({"libs/knn/setup.py": setup, "libs/knn/V": "1", "libs/knn/README.md": "", "libs/knn/knn/a.py": ""})
+    local.write({"native/ext.c": EXTENSION % "one", "make.sh": "cat flags >tool", "flags": "-O2", "train.py": ""})
+    local.write({"wheels/.keep": "", "more/pins.txt": "--find-links ../wheels"})
+    local.write({"requirements.txt": "-r more/pins.txt\n-e libs/knn --config-settings editable_mode=compat"})
+    local.write({"exp.yaml": "venv: requirements.txt\nbuild: sh make.sh\nrun: cat tool"})
+    local.commit()
+    local.write({"train.py": "edited before the build"})
+    code = "import knn._C; print(knn._C.__doc__)"
+    assert local.hpckit("env", "shell", "--", "python", "-c", code).stdout == "one\n"
+    for name, rebuilds in [
+        *((name, True) for name in ("native/ext.c", "libs/knn/V", "flags")),
+        *((name, False) for name in ("libs/knn/README.md", "libs/knn/knn/a.py", "train.py")),
+    ]:
+        before = (local.project / name).read_bytes()
+        local.write({name: before + b"\n"})
+        assert (", to be built" in local.hpckit("submit", "--dry-run").stderr) == rebuilds, name
+        local.write({name: before})
+
+
+def test_a_project_that_is_not_editable_is_copied_and_force_builds_again(local):
+    local.go_online()
+    local.write({"pyproject.toml": package("top"), "src/top/__init__.py": MAIN.format("one"), "train.py": ""})
+    local.write({"requirements.txt": ".", "exp.yaml": "venv: requirements.txt\nrun: top"})
+    first = local.hpckit("env", "build")
+    assert "put `-e` before the path" in first.stderr
+    local.write({"train.py": "edited"})
+    assert local.hpckit("env", "build").stdout == first.stdout
+    forced = local.hpckit("env", "build", "--force").stdout
+    assert local.hpckit("env", "build").stdout == forced != first.stdout
+    local.write({"src/top/__init__.py": MAIN.format("two")})
+    assert ", to be built" in local.hpckit("submit", "--dry-run").stderr
 
 
 def test_a_failed_build_shows_its_output_and_leaves_no_env(local, server, conda_tools):
@@ -183,14 +223,14 @@ def test_a_pixi_project(slurm, forge_tools):
         top = {path = ".", editable = true}
         [activation]
         scripts = ["activate.sh"]
-        env = {WORD = "$PIXI_PROJECT_ROOT/word"}
+        env = {WORD = "$PIXI_PROJECT_ROOT/word", PYTHONPATH = "$PIXI_PROJECT_ROOT/lib"}
         [feature.gpu]
         dependencies = {six = "*"}
         system-requirements = {cuda = "12"}
         [environments]
         gpu = ["gpu"]
         [tasks]
-        train = "python -c 'import six, top; top.main()'"
+        train = "python -c 'import hpckit.job, six, top; top.main()'"
         """
     slurm.write({"pixi.toml": manifest, "names.json": "{}", "activate.sh": "export FROM=one", "word": "one\n"})
     slurm.write({"pyproject.toml": package("top"), "src/top/__init__.py": MAIN.format("one")})

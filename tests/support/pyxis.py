@@ -57,13 +57,15 @@ def _enroot(tools, words):
         Path.home().joinpath("imported").write_text(address)
         return
     assert words.pop(0) == "start"
+    option, rc, *words = words
+    assert (option, Path(rc).read_text()) == ("--rc", 'exec "$@"\n')
     mounts, kept = [], {}
     while words[0] in ("--mount", "--env"):
         option, value, *words = words
         if option == "--mount":
             mounts.append(re.sub(r":x-create=auto,rbind$", "", value.replace("x-create=auto,rbind,", "")))
         else:
-            kept[value] = os.environ.get(value, "")
+            kept[value] = os.environ.get(value, "").partition("\n")[0]  # Enroot keeps them in a file, line by line.
     os.execve("/usr/bin/env", _apptainer(tools, words[0], mounts) + words[1:], kept)
 
 

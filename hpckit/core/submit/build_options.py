@@ -1,12 +1,15 @@
 """What the builder of an environment needs to know about a request and its project."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+from subprocess import CalledProcessError
 
 from hpckit.backends.request import JobRequest
 from hpckit.environments.builder import DEFAULT_CUDA, BuildCommand, BuildOptions
 from hpckit.slurm.request import read_request
 from hpckit.snapshot import git_copy
+from hpckit.snapshot.git import run_git
 from hpckit.snapshot.inputs import Roles, find_roles
 from hpckit.snapshot.listing import Listing
 from hpckit.spec.config import Config
@@ -80,6 +83,14 @@ class _ProjectFiles:
         copy_id = self._git or git_copy.GitCopy(self._listing(self.root)).store(self._storage, self._progress)
         if copy_id and git_copy.is_stored(self._storage, copy_id):
             make_git_folders(str(git_copy.stored_folder(self._storage, copy_id)), str(copy), [])
+            # From now on, git need not read the edited files, which would make them look like inputs of the build.
+            for prefix in git_copy.descriptions(self._storage, copy_id):
+                with suppress(CalledProcessError, OSError):
+                    run_git(copy / prefix, "add", "--update")
+
+    def tags(self) -> list[str]:
+        checkout = self._listing(self.root).checkout
+        return checkout.repository.tags if checkout and checkout.repository else []
 
     def _listing(self, top: Path) -> Listing:
         if top not in self._listings:
