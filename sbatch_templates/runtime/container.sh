@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # Running the experiment in a container. The script stays on the host, where it can call Slurm, and only the
 # experiment's own lines run inside. The two sides signal each other through files in hpckit_container_folder.
 

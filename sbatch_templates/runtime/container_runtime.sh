@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # The command that enters a container: its runtime, its mounts and its variables.
 
 hpckit_choose_runtime() {

@@ -72,7 +72,7 @@ sources = {member = {workspace = true}, outside = {path = "../outside", editable
         assert advice in slurm.refused("submit")
     slurm.write({"exp.yaml": "venv: {file: uv.lock, package: member}\nrun: uv sync; member"})
     assert "The job has `uv sync`" in slurm.hpckit("submit", "--dry-run").stderr
-    assert slurm.hpckit("env", "shell", "--", "sh", "-c", "member; command -v top || true").stdout == "edited\n"
+    assert slurm.hpckit("env", "shell", "--", "sh", "-c", "member; command -v outside || true").stdout == "edited\n"
 
 
 def test_an_environment_file_as_conda_takes_it(local):
@@ -147,11 +147,12 @@ def test_build_compiles_against_the_env_once(local, server):
 
 def test_the_files_that_a_build_reads_decide_when_it_runs_again(local):
     local.go_online()
-    setup = COMPILES.replace("'ext.c'", "'../../native/ext.c'").replace("setup(", "setup(version=open('V').read(), ")
+    setup = COMPILES.replace("setup(", "setup(version=open('V').read(), ")
     local.write({"libs/knn/setup.py": setup, "libs/knn/V": "1", "libs/knn/README.md": "", "libs/knn/knn/a.py": ""})
     local.write({"native/ext.c": EXTENSION % "one", "make.sh": "cat flags >tool", "flags": "-O2", "train.py": ""})
+    local.write({"libs/knn/ext.c": '#include "../../native/ext.c"'})
     local.write({"wheels/.keep": "", "more/pins.txt": "--find-links ../wheels"})
-    local.write({"requirements.txt": "-r more/pins.txt\n-e libs/knn --config-settings editable_mode=compat"})
+    local.write({"requirements.txt": "-r more/pins.txt\n-e libs/knn"})
     local.write({"exp.yaml": "venv: requirements.txt\nbuild: sh make.sh\nrun: cat tool"})
     local.commit()
     local.write({"train.py": "edited before the build"})
@@ -243,10 +244,12 @@ def test_a_pixi_project(slurm, forge_tools):
     assert files_of(slurm) == before
     assert sum(path.stat().st_size for path in slurm.home.rglob("*") if path.is_file()) < 1024**2
 
-    slurm.write({"activate.sh": "export FROM=two", "word": "two\n", "src/top/__init__.py": MAIN.format("two")})
+    slurm.write({"word": "two\n", "src/top/__init__.py": MAIN.format("two")})
     slurm.write({"pixi.toml": f'{manifest}other = "true"\n'})
     run = slurm.finish()
-    assert (run["text"], slurm.release(held)["text"]) == ("two\n" * 4, "one\n" * 4)
+    slurm.write({"activate.sh": "export FROM=two"})
+    assert (run["text"], slurm.release(held)["text"]) == ("two\none\ntwo\ntwo\n", "one\n" * 4)
+    assert ", to be built" in slurm.hpckit("submit", "--dry-run").stderr  # pixi compiles with the script's variables.
     assert slurm.show(run)["env"] == slurm.show(held)["env"]
     assert not slurm.show(run)["outputs"]
     slurm.write({"pixi.toml": manifest.replace('six = "*"', 'six = "*", idna = "*"')})
