@@ -57,6 +57,7 @@ class Plan(NamedTuple):
     options: SubmitOptions
     backend: "Backend"
     secrets: Mapping[str, str]
+    recipients: Sequence[str] = ()  # the URLs and mail addresses that the notifier sends to
     awaited: Sequence[Run] = ()  # unfinished runs of the same backend, whose jobs must succeed before this one starts
     may_fail: Collection[str] = ()  # the ids of those of them whose jobs only have to end
     is_blocked: bool = False  # An earlier step has failed already, so this one gets no job.
@@ -72,6 +73,11 @@ class Plan(NamedTuple):
     attachments: Mapping[str, bytes] = {}  # files for the run's folder
     price: Price | None = None
     identity: tuple[str, float] | None = None  # the run's uuid and time of creation, if they are chosen already
+
+    @property
+    def urls(self) -> list[str]:
+        """The recipients that are secrets."""
+        return [recipient for recipient in self.recipients if "://" in recipient]
 
 
 class Backend(Protocol):

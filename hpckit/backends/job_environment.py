@@ -8,7 +8,7 @@ from hpckit.util.patterns import lazy_pattern
 
 # These describe the submitting shell's own job, terminal, repository or GPUs, and would be wrong in the new job.
 _ALWAYS_STALE = lazy_pattern(
-    r"HPCKIT_(RUN|STOP|DONE|RANK|LOCAL|AFTER)_\w+|HPCKIT_RESUME|TMUX(_PANE)?"
+    r"HPCKIT_(RUN|STOP|DONE|RANK|LOCAL|AFTER)_\w+|HPCKIT_(RESUME|ATTEMPT)|TMUX(_PANE)?"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY)"
 )
 _STALE_INSIDE_A_JOB = lazy_pattern(

@@ -77,7 +77,7 @@ def _layout(
 ) -> Layout:
     """The worker warns and restarts its trials itself, so its job asks the scheduler for neither."""
     return Layout(
-        job=replace(job, sweep=None, requeue=None, warn=None).to_json(),
+        job=replace(job.with_one_attempt(), sweep=None).to_json(),
         workers=workers,
         slots=slots,
         parallel=parallel,

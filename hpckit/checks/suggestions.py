@@ -1,5 +1,6 @@
 """Formats amounts, limits and suggested settings for messages."""
 
+import shlex
 import time
 from collections.abc import Collection
 from typing import NamedTuple
@@ -31,10 +32,10 @@ class Change(NamedTuple):
 
     @property
     def has_flag(self) -> bool:
-        return self.key in _FLAGS
+        return self.key in _FLAGS or self.key.startswith("sbatch.")
 
     def as_flag(self) -> str:
-        return f"{_FLAGS[self.key]} {self.text}"
+        return shlex.join(flag_words(self.key, self.text))
 
     def as_key(self) -> str:
         return f"{self.key}: {self.text}"
@@ -46,7 +47,7 @@ class Change(NamedTuple):
             return f"--cpus-per-task={self.value}"
         if self.key == "time":
             return f"--time={slurm_time(int(self.value))}"
-        return f"--{self.key}={self.text}"
+        return f"--{self.key.removeprefix('sbatch.')}={self.text}"
 
 
 def _short_duration(seconds: int) -> str:
@@ -56,8 +57,11 @@ def _short_duration(seconds: int) -> str:
     return f"{seconds}s"
 
 
-def flag_for(key: str) -> str:
-    return _FLAGS.get(key, f"--{key.replace('_', '-')}")
+def flag_words(key: str, text: str) -> list[str]:
+    """Return the flag that sets a key, and its argument."""
+    if key.startswith("sbatch."):
+        return ["--sbatch", f"{key.removeprefix('sbatch.')}={text}"]
+    return [_FLAGS.get(key, f"--{key.replace('_', '-')}"), text]
 
 
 def amount(resource: str, number: int) -> str:

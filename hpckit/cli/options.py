@@ -81,6 +81,13 @@ def override_options(command: F) -> F:
     return _decorated(
         resource_options(command),
         click.option("-n", "--name", metavar="NAME", help="Name the run."),
+        click.option(
+            "--sbatch",
+            "sbatch_options",
+            metavar="OPTION=VALUE",
+            multiple=True,
+            help="Pass an option to sbatch, as in exclude=gpu-007. May be repeated.",
+        ),
         assignment_option,
         click.option(
             "--sweep",
@@ -94,7 +101,11 @@ def override_options(command: F) -> F:
 
 
 def typed_keys(flags: Mapping[str, Any]) -> dict[str, str]:
-    return {key: flags[key] for key in _KEY_FLAGS if flags.get(key) is not None}
+    keys = {key: flags[key] for key in _KEY_FLAGS if flags.get(key) is not None}
+    for option in flags.get("sbatch_options", ()):
+        name, _, value = option.partition("=")
+        keys[f"sbatch.{name.lstrip('-')}"] = value
+    return keys
 
 
 def overrides(flags: Mapping[str, Any]) -> "Overrides":

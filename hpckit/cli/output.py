@@ -76,7 +76,9 @@ def exit_if_failed(failures: "Sequence[Explanation]", exit_code: int = 0) -> Non
 
 
 def print_explanation(explanation: "Explanation", err: bool = False) -> None:
-    lines = [explanation.message, *(f"  | {line}" for line in explanation.excerpt), f"Try: {explanation.advice}"]
+    lines = [explanation.message, *(f"  | {line}" for line in explanation.excerpt)]
+    if explanation.advice:
+        lines.append(f"Try: {explanation.advice}")
     click.echo("\n".join(lines), err=err)
 
 
@@ -128,6 +130,8 @@ def detail(status: Status) -> str:
         return _trial_counts(status)
     if status.steps:
         return _step_counts(status)
+    if status.stalled_since:
+        return f"no progress for {span(time.time() - status.stalled_since)}"
     words = status.error or (cause(status) or "").replace("_", " ")
     if words in ("failed", "waiting", "starting", status.state.lower().replace("_", " ")):
         words = ""
@@ -223,7 +227,7 @@ def ago(moment: float) -> str:
 
 def elapsed(status: Status) -> str:
     end = status.ended if status.finished else time.time()
-    return span(end - status.started) if status.started and end else ""
+    return span(end - status.started + (status.earlier_seconds or 0)) if status.started and end else ""
 
 
 def span(seconds: float) -> str:

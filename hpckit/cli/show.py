@@ -89,7 +89,7 @@ def _print_steps(steps: "Sequence[StepInfo]") -> None:
 def _settings(run: "RunDetails") -> Iterator[tuple[str, str | None]]:
     from hpckit.cli import output
     from hpckit.snapshot.variables import SEARCH_PATHS
-    from hpckit.spec.units import describe_dollars, plural
+    from hpckit.spec.units import describe_dollars, describe_duration, plural
 
     facts = run.facts
     yield "job", ", ".join(filter(None, [*run.job_ids, facts["partition"], run.info.status.nodes]))
@@ -110,9 +110,20 @@ def _settings(run: "RunDetails") -> Iterator[tuple[str, str | None]]:
         yield "launcher", f"{run.launcher}, {plural(run.ranks_per_node, 'rank')} a node"
     if run.requeue:
         yield "requeue", f"up to {plural(run.requeue, 'time')}"
+    if run.recover:
+        hang = f", with a hang after {describe_duration(run.recover.hang)}" if run.recover.hang else ""
+        yield "recover", f"up to {plural(run.recover.retries, 'time')}{hang}"
+    yield "avoids", ", ".join(facts["avoided_nodes"])
     if run.requeue or len(run.attempts) > 1:
         rows = [[str(number), *_attempt_cells(attempt)] for number, attempt in enumerate(run.attempts, 1)]
         yield "attempts", "\n".join(output.table_lines(rows))
+    if len(run.attempts) > 1 and not run.sweep:
+        share = (
+            "" if facts["productive_share"] is None else f", of which {facts['productive_share']:.0%} was productive"
+        )
+        yield "time", f"{output.span(facts['total_seconds'])} in {len(run.attempts)} attempts{share}"
+    if facts["undelivered_notices"]:
+        yield "notify", f"{plural(len(facts['undelivered_notices']), 'notice')} could not be sent. Check the URL."
     yield "continues" if facts["continues"] else "rerun of", facts["rerun_of"]
 
 

@@ -152,7 +152,7 @@ def start(request: SessionRequest, runs: list[Run], progress: Progress) -> None:
     experiment = job.experiment
     cpus = experiment.cpus or (experiment.ranks_per_node if experiment.launcher else None)
     experiment = replace(
-        experiment, cpus=cpus, launcher=None, procs=None, requeue=None, warn=None, results=None, sweep=None
+        experiment.with_one_attempt(), cpus=cpus, launcher=None, procs=None, notify=None, results=None, sweep=None
     )
     is_on_slurm = supports(registry.name_for(config, experiment.partition), Feature.SLURM_COMMANDS)
     has_own_time = "time" in overrides.keys

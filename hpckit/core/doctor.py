@@ -68,11 +68,10 @@ def _run_probe_job(file: Path | None, overrides: Overrides, progress: Progress) 
     variables = {**request.experiment.vars, **address, "PROBE_LOCK": str(lock)}
     experiment = replace(request.experiment, name="doctor", run=script, vars=variables)
     experiment = replace(
-        experiment,
+        experiment.with_one_attempt(),
         launcher=None,
         procs=None,
-        requeue=None,
-        warn=None,
+        notify=None,
         prepare=None,
         models=(),
         datasets=(),

@@ -203,7 +203,7 @@ def _new_blocks(parts: Sequence[Run], logs: Sequence[LogReader], runs: Sequence[
 def _explain_wait(run: Run, status: Status, ui: Progress) -> None:
     if status.state != State.PENDING or not status.reason:
         return
-    if status.reason == "BeginTime" and run.experiment.requeue:  # the log explains the delay of a requeue
+    if status.reason == "BeginTime" and run.experiment.may_restart:  # the log explains the delay of a requeue
         return
     fix = command_for("release" if status.reason == "JobHeldUser" else "why", run.label)
     ui.step("queue", f"{run.label} {family(status.reason)[1]} ({status.reason}). Try: {fix}")

@@ -47,7 +47,17 @@ class RunList(NamedTuple):
 
 def list_rows(request: ListRequest, ui: Progress) -> list[Row]:
     listed = status.list_runs(status.open_store(ui.caller), request.everything, ui, request.run_filter)
-    return _rows(listed, request.with_json, ui)
+    return _rows(_with_notifiers(listed, ui), request.with_json, ui)
+
+
+def _with_notifiers(listed: Iterable[tuple[Run, Status]], ui: Progress) -> Iterator[tuple[Run, Status]]:
+    """Pass the runs on, and start again each notifier that has died."""
+    for run, run_status in listed:
+        if "notify" in run.record["experiment"]:
+            from hpckit.core.submit.notifier import restart_if_dead
+
+            restart_if_dead(run, ui)
+        yield run, run_status
 
 
 def watch_rows(request: ListRequest, ui: Progress) -> Iterator[list[Row]]:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -40,6 +41,19 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
                 experiment.where("results"),
                 "a committed script runs without hpckit, so it cannot push. Use `hpckit submit`.",
             )
+        if experiment.recover:
+            problems.add(
+                experiment.where("recover"),
+                "a committed script runs without hpckit, so nothing can watch it. Use `hpckit submit`, or `requeue`.",
+            )
+        if experiment.notify and len(experiment.notify.addresses) < len(experiment.notify.to):
+            problems.add(
+                experiment.where("notify"),
+                "a committed script runs without hpckit, so it can notify only a mail address. Use `hpckit submit`.",
+            )
+        elif experiment.notify:
+            mail = experiment.notify.slurm_options(experiment.notify.addresses, with_requeues=False)
+            experiment = replace(experiment, sbatch={**mail, **experiment.sbatch})
         config = load_config(Problems(), progress.caller)
         if refusal := missing_feature(config, experiment.partition, Feature.COMMITTED_SCRIPT):
             problems.add(experiment.where("partition"), refusal)

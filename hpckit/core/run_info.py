@@ -58,6 +58,7 @@ def describe(run: Run, status: Status) -> dict[str, Any]:
         "cause": cause(status),
         "finished": status.finished,
         "exit_code": status.exit_code,
+        "stalled_since": timestamp(status.stalled_since),
         "submitted": timestamp(run.record["created"]),
         "attempts": [
             attempt._asdict()
@@ -170,8 +171,28 @@ def describe_fully(run: Run, status: Status) -> dict[str, Any]:
         | {"packages": packages, "inherited": inherited["values"] if inherited else {}}
         | describe_assets(run.storage, run.record.get("provisions"))
         | _efficiency(run, status)
+        | _restarts(run, status)
         | {"wandb_sync": _wandb_sync(run)}
     )
+
+
+def _restarts(run: Run, status: Status) -> dict[str, Any]:
+    from hpckit.runs.notices import Notices
+    from hpckit.runs.progress import read_progress
+
+    attempts, progress = run.attempts(status), read_progress(run)
+    ends = [attempt.ended for attempt in attempts]
+    if ends and not status.finished:
+        ends[-1] = ends[-1] or int(time.time())
+    seconds = sum(end - attempt.started for attempt, end in zip(attempts, ends, strict=True) if end)
+    has_every_attempt = progress and len(progress.attempts) >= len(attempts)
+    productive = progress.productive_seconds() if progress and has_every_attempt and seconds else None
+    return {
+        "total_seconds": seconds,
+        "productive_share": None if productive is None else round(min(productive / seconds, 1), 3),
+        "avoided_nodes": (run.sweep or run).events().avoided_nodes,
+        "undelivered_notices": Notices(run).undelivered,
+    }
 
 
 def _efficiency(run: Run, status: Status) -> dict[str, Any]:

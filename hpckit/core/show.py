@@ -19,6 +19,7 @@ from hpckit.runs.status import UNKNOWN, Attempt, Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
 from hpckit.spec.states import State
+from hpckit.spec.training import Recover
 from hpckit.spec.units import describe_number
 from hpckit.util.progress import Progress
 
@@ -78,6 +79,7 @@ class RunDetails(NamedTuple):
     launcher: str | None
     ranks_per_node: int
     requeue: int | None
+    recover: Recover | None
     attempts: list[Attempt]
     output_folders: list[str]  # those of the outputs that are folders
     is_sbatch_script: bool
@@ -157,6 +159,7 @@ def _details(run: Run, status: Status, sweep: SweepInfo | None) -> RunDetails:
         launcher=experiment.launcher,
         ranks_per_node=experiment.ranks_per_node if experiment.launcher else 1,
         requeue=experiment.requeue,
+        recover=experiment.recover,
         attempts=list(run.attempts(status)),
         output_folders=list(filter(os.path.isdir, facts["outputs"])),
         is_sbatch_script=bool(run.batch),

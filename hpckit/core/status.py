@@ -1,5 +1,6 @@
 """Finding runs, and learning their states."""
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from hpckit.runs.dependency import DEPENDENCY_REASONS
 from hpckit.runs.filters import RunFilter, older_matches
 from hpckit.runs.logs import LogReader, RankReader
 from hpckit.runs.lookup import find_run
+from hpckit.runs.progress import stalled_since
 from hpckit.runs.run import Run
 from hpckit.runs.status import INFERRED_REASONS, STEPS_MISSING, UNCONFIRMED, UNKNOWN, Status
 from hpckit.runs.store import Store
@@ -246,12 +248,20 @@ def _conclude(run: Run, status: Status) -> Status:
     elif status.reason == "Dependency" and status.finished and run.is_cancelled:  # It only waited for one.
         status = status._replace(reason=None)
     run.read_choices()
+    status = status._replace(earlier_seconds=_earlier_seconds(run, status), stalled_since=stalled_since(run, status))
     if not status.finished:
         if stored:
             run.store_outcome(None)
     elif not stored or (status.state, status.reason) != (stored.state, stored.reason):
         run.store_outcome(_with_metric(run, with_cause(run, status)))
     return status
+
+
+def _earlier_seconds(run: Run, status: Status) -> int | None:
+    if not (run.may_restart or run.resumes) or run.is_sweep or not status.started:
+        return None
+    earlier = (attempt for attempt in run.attempts(status)[:-1] if attempt.started < status.started)
+    return sum(attempt.ended - attempt.started for attempt in earlier if attempt.ended) or None
 
 
 def _with_metric(run: Run, status: Status) -> Status:
@@ -274,5 +284,9 @@ def with_cause(run: Run, status: Status) -> Status:
     # Only the class is stored. The rest of an error may hold anything, a secret too.
     error = None
     if explanation.cause == "exception":
-        error = explanation.excerpt[-1].partition(":")[0].rpartition(".")[2]
+        named = re.search(
+            r": (?:\w+\.)*(\w+(?:Error|Exception|Interrupt|Exit|Iteration|Warning)|[A-Z]\w*(?=:|$))",
+            explanation.message,
+        )
+        error = named[1] if named else None
     return status._replace(cause=explanation.cause, error=error)

@@ -10,16 +10,20 @@ from hpckit.errors import HpckitError
 from hpckit.explain.causes import Cause
 from hpckit.explain.cloud import explain_machine
 from hpckit.explain.divergence import with_divergence
-from hpckit.explain.ended import explain_end
+from hpckit.explain.ended import explain_end, read_logs
 from hpckit.explain.explanation import Explanation, Subject, details_of
+from hpckit.explain.hangs import explain_stall
 from hpckit.explain.pending import explain_waiting
 from hpckit.explain.pipelines import explain_pipeline
 from hpckit.explain.sweeps import explain_with_sweep
 from hpckit.runs.dependency import DEPENDENCY_REASONS
 from hpckit.runs.lookup import NoSuchRun, find_run, run_with_id
+from hpckit.runs.pipeline import own_steps
+from hpckit.runs.progress import stalled_since
 from hpckit.runs.run import Run
 from hpckit.runs.status import UNKNOWN, Status
 from hpckit.runs.store import Store
+from hpckit.runs.trials import Trial, Trials
 from hpckit.slurm import details
 from hpckit.slurm.any_job import find_job, look_up
 from hpckit.slurm.cluster import Cluster, load_cluster
@@ -28,8 +32,7 @@ from hpckit.slurm.details import Details
 from hpckit.slurm.jobs import comparable_path
 from hpckit.slurm.site import has_slurm
 from hpckit.spec.experiment import BEST_SUFFIX
-from hpckit.spec.problems import Problems
-from hpckit.spec.secrets import find_secrets, searchable
+from hpckit.spec.secrets import optional_secrets, searchable
 from hpckit.spec.states import FINISHED_STATES, State
 from hpckit.util.progress import CollectedWarnings, Lines, Progress
 
@@ -62,12 +65,31 @@ def explain(typed: str | None, progress: Progress) -> Diagnosis:
 
 def explain_run(run: Run, status: Status, ask_slurm: bool = True) -> Explanation:
     """For a trial, Slurm is not asked: it knows only the job that the trial shared."""
+    for part, own in stalled_parts(run, status)[:1]:
+        subject = Subject(details_of(part, own), part, _secrets_of(part))
+        return explain_stall(subject, part, own.stalled_since or 0, read_logs(subject))
     if run.is_pipeline:
         return explain_pipeline(run, status, lambda step: _explain_step(step, ask_slurm))
     explanation = explain_with_sweep(run, status, lambda: _explain_job(run, status, ask_slurm and not run.sweep))
     if explanation.cause in (Cause.DEPENDENCY_FAILED, Cause.NO_BEST_TRIAL) and status.finished:
         return _with_first_cause(run, explanation, ask_slurm)
     return with_divergence(run, status, explanation)
+
+
+def stalled_parts(run: Run, status: Status) -> list[tuple[Run, Status]]:
+    """Return the run, or those of its steps and trials, that have made no progress for unusually long."""
+    if status.state != State.RUNNING:
+        return []
+    if run.is_pipeline:
+        states = status.steps or {}
+        steps = (step for step in own_steps(run) if states.get(step.step_name or "") == State.RUNNING)
+        return [found for step in steps for found in stalled_parts(step, Status(State.RUNNING))]
+    if run.is_sweep:
+        trials = Trials(run, status)
+        running = (Trial(trials, number) for number in trials.journal.running())
+        return [found for trial in running for found in stalled_parts(trial, trial.status)]
+    since = stalled_since(run, status)
+    return [(run, status._replace(stalled_since=since))] if since else []
 
 
 def _explain_step(step: Run, ask_slurm: bool) -> Explanation:
@@ -160,5 +182,7 @@ def _job_of(run: Run, job_id: str, status: Status) -> Details | None:
 
 def _secrets_of(run: Run) -> dict[str, str]:
     with suppress(HpckitError):
-        return searchable(find_secrets(run.experiment, run.source, Problems(), required=False, caller=run.caller))
+        experiment = run.experiment
+        names = [*experiment.secrets, *(experiment.notify.variables if experiment.notify else ())]
+        return searchable(optional_secrets(names, run.source, run.caller))
     return {}

@@ -45,6 +45,8 @@ class Cause(str, Enum):
     STOPPED_EARLY = "stopped_early"
     REQUEUE_LIMIT = "requeue_limit"
     REQUEUE_FAILED = "requeue_failed"
+    HANG = "hang"
+    STARTED_OVER = "started_over"
 
     # The job failed, and its log or exit code tells the cause.
     CUDA_OUT_OF_MEMORY = "cuda_out_of_memory"
@@ -60,6 +62,14 @@ class Cause(str, Enum):
     OFFLINE = "offline"
     DISK_FULL = "disk_full"
     NCCL_TIMEOUT = "nccl_timeout"
+    NODE_FAULT = "node_fault"
+    NETWORK = "network"
+    SHARED_MEMORY = "shared_memory"
+    NO_GPU = "no_gpu"
+    WRONG_BUILD = "wrong_build"
+    DAMAGED_CHECKPOINT = "damaged_checkpoint"
+    SHARED_CACHE = "shared_cache"
+    SETUP_FAILED = "setup_failed"
     EXCEPTION = "exception"
     KILLED = "killed"
     FAILED = "failed"

@@ -10,9 +10,10 @@ from hpckit.explain.causes import Cause
 from hpckit.explain.cloud import explain_machine
 from hpckit.explain.explanation import Explanation, Subject
 from hpckit.explain.failure import Failure, find_failure
-from hpckit.explain.remedies import remedy
+from hpckit.explain.hangs import explain_hang, explain_silence, explain_start_over, reason_not_restarted
+from hpckit.explain.remedies import Remedy, remedy
 from hpckit.runs.dependency import DEPENDENCY_REASONS, NO_BEST_TRIAL
-from hpckit.runs.logs import last_text
+from hpckit.runs.logs import SEARCHED_BYTES, last_text
 from hpckit.slurm.cluster import Cluster
 from hpckit.slurm.jobs import mentions_out_of_memory
 from hpckit.slurm.partitions import Partition
@@ -20,7 +21,6 @@ from hpckit.spec.experiment import BEST_SUFFIX
 from hpckit.spec.states import State
 from hpckit.spec.units import describe_duration, plural
 
-_SEARCHED_BYTES = 512 * 1024
 _MAX_EXCERPT_LINES = 14
 _CANNOT_OPEN_LOG_SIGNAL = 53  # Slurm reports this signal when it cannot open the job's log.
 
@@ -30,12 +30,16 @@ def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation
     job = subject.job
     if explanation := explain_machine(subject):
         return explanation
-    log = _read_logs(subject)
+    log = read_logs(subject)
     step_ran_out = job.step_out_of_memory or mentions_out_of_memory(log, job.id)
     if job.state == State.OUT_OF_MEMORY or (step_ran_out and job.state in (State.FAILED, State.COMPLETED)):
         return _out_of_memory(subject, cluster)
     if job.reason in ("RequeueLimit", "RequeueFailed", "StoppedEarly"):
         return _unfinished(subject, find_failure(log, 1))
+    if job.reason == "StartedOver":
+        return explain_start_over(subject)
+    if (job.reason == "Hang" or job.state == State.TIMEOUT) and (explanation := _after_silence(subject, log, cluster)):
+        return explanation
     if job.state == State.FAILED:
         return _never_ran(subject) or _from_log(subject, find_failure(log, job.exit_code), cluster)
     if job.state == State.COMPLETED:
@@ -52,12 +56,26 @@ def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation
     return Explanation(Cause.FAILED, message, subject.command("show"))
 
 
-def _read_logs(subject: Subject) -> str:
+def read_logs(subject: Subject) -> str:
     """Return the ends of the job's logs, with each secret's value replaced by its name."""
-    log = "\n".join(last_text(Path(path), _SEARCHED_BYTES) for path in subject.job.logs)
+    log = "\n".join(last_text(Path(path), SEARCHED_BYTES) for path in subject.job.logs)
     for name, value in subject.secrets.items():
         log = log.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
     return log
+
+
+def _after_silence(subject: Subject, log: str, cluster: Cluster | None) -> Explanation | None:
+    """Explain a job that was ended from outside, if it had stopped working before that."""
+    failure = find_failure(log, None)
+    if failure.is_fatal_error:
+        explanation = _from_log(subject._replace(job=subject.job._replace(elapsed=None)), failure, cluster)
+        end = "until it reached its time limit" if subject.job.state == State.TIMEOUT else "so hpckit ended it"
+        return explanation._replace(
+            message=f"{explanation.message}\nIt did not exit after that error, and waited {end}."
+        )
+    if subject.job.reason == "Hang" and subject.run:
+        return explain_hang(subject, subject.run, log)
+    return explain_silence(subject, subject.job.time_limit or subject.job.elapsed or 0, log)
 
 
 def _after(subject: Subject) -> str:
@@ -65,6 +83,8 @@ def _after(subject: Subject) -> str:
     seconds = subject.job.elapsed
     if not seconds:
         return ""
+    if subject.job.state == State.COMPLETED and subject.run and subject.run.outcome:
+        seconds += subject.run.outcome.earlier_seconds or 0
     if seconds > 86400:
         seconds -= seconds % 3600
     elif seconds > 120:
@@ -133,6 +153,9 @@ def _unfinished(subject: Subject, failure: Failure) -> Explanation:
     """Explain a job that stopped after the warning, and was not started again."""
     run, label = subject.run, subject.label
     if subject.job.reason == "RequeueLimit":
+        if run and not run.experiment.requeue:
+            message = f"Slurm has restarted {label} more often than `recover` allows."
+            return Explanation(Cause.REQUEUE_LIMIT, message, subject.resume_command())
         restarts = plural(run.experiment.requeue or 0, "restart") if run else "restarts"
         cause, message = Cause.REQUEUE_LIMIT, f"{label} was warned before it finished, and has used up its {restarts}."
     elif subject.job.reason == "StoppedEarly":
@@ -210,7 +233,9 @@ def _from_log(subject: Subject, failure: Failure, cluster: Cluster | None) -> Ex
         fix = failure.lines[-1].partition("hpckit: ")[2]
         return Explanation(failure.cause, f"{subject.label} failed: {failure.detail} {fix}", subject.submit_command())
     found = remedy(subject, failure)
-    if found.cause in (Cause.EXCEPTION, Cause.FAILED, Cause.KILLED):
+    if failure.setup_line and subject.run:
+        found = _with_line_of_setup(found, failure.setup_line, subject, subject.run.experiment.setup or "")
+    if found.cause in (Cause.EXCEPTION, Cause.FAILED, Cause.KILLED, Cause.SETUP_FAILED):
         excerpt = failure.lines[-_MAX_EXCERPT_LINES:]
     elif failure.error:
         excerpt = failure.lines[-1:]
@@ -218,4 +243,15 @@ def _from_log(subject: Subject, failure: Failure, cluster: Cluster | None) -> Ex
         excerpt = failure.lines[-3:]
     rank = f" in rank {failure.rank}" if failure.rank else ""
     message = f"{subject.label} failed{rank}{_after(subject)}: {found.problem}"
+    if refusal := reason_not_restarted(subject):
+        message += f"\nIt was not restarted, {refusal}"
     return Explanation(found.cause, message, found.advice, excerpt)
+
+
+def _with_line_of_setup(found: Remedy, number: int, subject: Subject, setup: str) -> Remedy:
+    line = "".join(setup.split("\n")[number - 1 : number]).strip()
+    if found.cause != Cause.FAILED:
+        return found._replace(problem=f"{found.problem}\nThat was in line {number} of `setup`: {line}")
+    problem = f"line {number} of `setup` exited with code {subject.job.exit_code}, so `set -e` ended the job: {line}"
+    advice = f"correct that line, or add `|| true` if it may fail, then: {subject.submit_command()}"
+    return Remedy(Cause.SETUP_FAILED, problem, advice)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hpckit.backends.table import Feature
-from hpckit.checks.suggestions import Change, flag_for
+from hpckit.checks.suggestions import Change, flag_words
 from hpckit.explain.causes import Cause
 from hpckit.runs.record import Record
 from hpckit.runs.run import CALLS_NAME, Run
@@ -21,7 +21,7 @@ _SLURM_COMMANDS = {"cancel": "scancel", "release": "scontrol release", "wait": "
 class Explanation(NamedTuple):
     cause: Cause
     message: str
-    advice: str  # This follows "Try:". It is a command, sometimes with a few words before it.
+    advice: str  # This follows "Try:". It is a command, sometimes with a few words before it, or else empty.
     excerpt: Sequence[str] = ()  # lines of the log
 
 
@@ -62,10 +62,16 @@ class Subject(NamedTuple):
         if run.sweep and run.supports(Feature.RESUME):
             return f"hpckit rerun {shlex.quote(run.sweep.label)} --failed{flag}"
         # The later steps of a pipeline follow only a step that is resumed.
-        stays_in_place = run.experiment.requeue or run.resumes or run.is_sweep or run.pipeline_id
+        stays_in_place = run.experiment.may_restart or run.resumes or run.is_sweep or run.pipeline_id
         can_resume = stays_in_place and run.supports(Feature.RESUME)
         resume = " --resume" if can_resume else ""
         return f"{self.command('rerun')}{resume}{flag}"
+
+    def resume_command(self, change: Change | None = None) -> str:
+        run = self.run
+        if run and not (run.sweep or run.batch or run.is_session) and run.supports(Feature.RESUME):
+            return f"{self.command('rerun')} --resume" + (f" {change.as_flag()}" if change else "")
+        return self.rerun_command(change)
 
     def submit_command(self) -> str:
         """Return the command that submits the job from the live project, for use after the user has edited a file."""
@@ -100,7 +106,7 @@ def submit_arguments(run: Run) -> list[str]:
     """Return the file and the flags with which the run was submitted."""
     words = [for_display(run.source.file)] if run.source.file else []
     for key, value in run.record.get("flags", {}).items():
-        words += [flag_for(key), value]
+        words += flag_words(key, value)
     for values in run.record.get("sweeps", []):
         words += ["--sweep", values]
     if run.caller.host_name and not run.caller.is_server:

@@ -1,17 +1,22 @@
-"""Finds the error that ended a job, in the last part of its log."""
+"""Finds the first cause of a job's end, in the last part of its log."""
 
 import re
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hpckit.explain import signatures
 from hpckit.explain.causes import Cause
+from hpckit.explain.signatures import Fault, Match, Signature
+from hpckit.explain.tracebacks import Traceback, find_tracebacks, split_rank
 from hpckit.util.escapes import without_escapes
 
-# `srun --label` and torch put the rank in front of each line.
-_RANK_PREFIX = re.compile(r"(?: *([0-9]+): )?(?:\[(?:rank|default)([0-9]+)\]: ?)*")
-_ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\).{0,1000}?rank\s*: ([0-9]+)", re.DOTALL)
+# The end of torchrun's output.
+_ROOT_CAUSE = re.compile(
+    r"Root Cause \(first observed failure\)(?:.{0,300}?host\s*: (?P<host>\S+))?.{0,1000}?rank\s*: (?P<rank>[0-9]+)"
+    r"(?:.{0,100}?exitcode\s*: (?P<code>-?[0-9]+))?",
+    re.DOTALL,
+)
 _FAILED_RANK = re.compile(r"hpckit: rank ([0-9]+) exited with code")
-_NCCL_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout|NCCL.*[Tt]ime(d )?out|[Tt]imeout.*NCCL")
+_FAILED_SETUP = re.compile(r"hpckit: line ([0-9]+) of `setup` failed")
 # The launcher and the remaining ranks report these errors after another rank has died.
 _SECONDARY_ERROR = re.compile(
     r"ChildFailedError|SignalException|CalledProcessError.*(torchrun|torch\.distributed|deepspeed|accelerate|python)"
@@ -20,48 +25,12 @@ _SECONDARY_ERROR = re.compile(
 _NOT_AS_SUBMITTED = re.compile(
     r"hpckit: ((?:the job did not start|the program was stopped|the result cannot be trusted), .*)"
 )
-# A pattern may capture the name of the thing that is missing.
-_SIGNATURES = (
-    (
-        Cause.CUDA_OUT_OF_MEMORY,
-        r"(?:CUDA|HIP)(?: error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED: Out of mem",
-    ),
-    (Cause.OUT_OF_MEMORY, r"^(?:[\w.]*MemoryError)\b|DefaultCPUAllocator: can't allocate|Cannot allocate memory"),
-    (Cause.DISK_FULL, r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"),
-    (
-        Cause.OFFLINE,
-        r"name resolution|Name or service not known|Network is unreachable|Could not resolve host"
-        r"|unable to resolve host|couldn't connect to '?https?:"
-        r"|OfflineModeIsEnabled|LocalEntryNotFoundError|ConnectTimeout|urlopen error timed out",
-    ),
-    (Cause.LIBRARY_NOT_FOUND, r"(?<!\S)([^\s:]{1,200}): cannot open shared object file"),
-    (Cause.MODULE_NOT_FOUND, r"No module named '?([\w.]+)"),
-    (Cause.ENVIRONMENT_MODULE_NOT_FOUND, r'module\(s\) are unknown: "([^"]+)|locate a modulefile for \'([^\']+)'),
-    (
-        Cause.ENVIRONMENT_NOT_FOUND,
-        r"Could not find conda environment: (\S+)"
-        r"|There is no (?:conda env called|venv at) (.+)\. Make|No conda, mamba|the built environment is gone"
-        r"|There is no image (.+), or this node|has no Apptainer, Singularity or Pyxis to run (.+) with"
-        r"|Cannot activate, prefix does not exist at: '(.+)'",
-    ),
-    (
-        Cause.COMMAND_NOT_FOUND,
-        r"(?<!\S)([^\s:]{1,200}): command not found"
-        r"|execve\(\): ([^\s:]{1,200}): No such file|: [0-9]+: ([^\s:]{1,200}): not found",
-    ),
-    (
-        Cause.FILE_NOT_FOUND,
-        r"can't open file '(.+)'|No such file or directory: '(.+)'"
-        r"|(?<!\S)'?([^\s:']{1,200})'?(?: for reading)?: No such file or directory",
-    ),
-)
 _LAUNCHER_LINE = re.compile(r"torch[./]distributed[./]elastic|Killing subprocess|^srun: ")
 _LAUNCHER_REPORT = re.compile(r"failed \(exitcode|Killing subprocess|^srun: error: .*task 0|hpckit: rank ")
-_SLURM_LINE = r"slurmstepd|\[[^]]*[0-9]:[0-9]{2}[^]]*\] error: "  # Since 25.05, these begin with the time.
+SLURM_LINE = r"slurmstepd|\[[^]]*[0-9]:[0-9]{2}[^]]*\] error: "  # Since 25.05, these begin with the time.
 # These lines do not show that the program is still working.
-_SHUTDOWN_LINE = re.compile(rf"\s|$|wandb:|{_SLURM_LINE}|hpckit:|Traceback|Exception ignored|\S*(Warning|Error)\b")
-# Libraries catch these errors and raise their own in their place.
-_WRAPPED_CAUSES = (Cause.OFFLINE, Cause.DISK_FULL, Cause.CUDA_OUT_OF_MEMORY)
+_SHUTDOWN_LINE = re.compile(rf"\s|$|wandb:|{SLURM_LINE}|hpckit:|Traceback|Exception ignored|\S*(Warning|Error)\b")
+_WARNING_OF_A_LIBRARY = re.compile(r"NCCL WARN|NVRM: Xid|^ERROR: |CUDA initialization")
 _LINES_AFTER_A_FATAL_ERROR = 30  # These may be a long message, or the last output of other threads.
 _LAST_LINES = 10
 _MAX_LINE_LENGTH = 500
@@ -70,78 +39,157 @@ _MAX_LINE_LENGTH = 500
 class Failure(NamedTuple):
     """What a log shows about the end of a job."""
 
-    cause: Cause | None  # None if the error is not one that hpckit knows
+    signature: Signature | None  # None if the error is not one that hpckit knows
     lines: list[str]  # the traceback's frames and error, or else the last lines of the log
     detail: str | None = None  # the name of what is missing, or what differs from the submitted files
     rank: str | None = None
-    error: str | None = None  # the traceback's last line
+    error: str | None = None  # the first line of the error
+    lines_after: int = 0  # how many lines the program has printed since
+    signal: int | None = None  # that a launcher reports for the rank
+    host: str | None = None  # of that rank
+    setup_line: int | None = None  # the line of `setup` that has failed
+
+    @property
+    def cause(self) -> Cause | None:
+        is_known = self.signature and self.signature.cause != Cause.EXCEPTION
+        return self.signature.cause if self.signature and is_known else None
+
+    @property
+    def fault(self) -> Fault:
+        return self.signature.fault if self.signature else Fault.UNCLEAR
+
+    @property
+    def is_fatal_error(self) -> bool:
+        """For a job that went silent instead of ending: whether an error of its own was the last thing it said."""
+        return bool(self.error) and self.cause != Cause.NCCL_TIMEOUT and not self.lines_after
 
 
-@dataclass
-class _Traceback:
-    start: int  # `start` and `end` are line numbers in the log.
-    rank: str | None
-    end: int = 0
-    lines: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # one for each exception in the chain
+NOT_AS_SUBMITTED = Signature(Cause.NOT_AS_SUBMITTED, Fault.PROGRAM, _NOT_AS_SUBMITTED.pattern, "{name}")
 
 
 def find_failure(log: str, exit_code: int | None) -> Failure:
     log = re.sub(r"are unknown:\s+", "are unknown: ", log)  # Lmod wraps its message to the terminal's width.
-    lines = [_as_displayed(line) for line in log.split("\n")]
+    lines = [as_displayed(line) for line in log.split("\n")]
     for index in reversed(range(len(lines) - 1)):
         if match := _NOT_AS_SUBMITTED.search(lines[index]):
-            return Failure(Cause.NOT_AS_SUBMITTED, lines[index : index + 2], match[1])  # The second line has the fix.
+            return Failure(NOT_AS_SUBMITTED, lines[index : index + 2], match[1])  # The second line has the fix.
+    if setup := _FAILED_SETUP.search(log):
+        own_lines = [line for line in lines if not _FAILED_SETUP.match(line)]
+        return _analyze(own_lines, exit_code)._replace(setup_line=int(setup[1]))
     failed_ranks = _FAILED_RANK.findall(log)
     if not failed_ranks:
         return _analyze(lines, exit_code)
     # hpckit's launcher has named the rank that failed first. Any later error is only a result of that failure.
     rank = failed_ranks[-1]
-    if any(line.startswith("[rank") for line in lines):
-        own_lines = [line for line in lines if line.startswith(f"[rank{rank}]:")]
-        return _analyze(own_lines, exit_code)._replace(rank=rank)
-    end = next((index for index, line in enumerate(lines) if _LAUNCHER_REPORT.search(line)), None)
-    return _analyze(lines[:end], exit_code)
+    if not any(line.startswith("[rank") for line in lines):
+        end = next((index for index, line in enumerate(lines) if _LAUNCHER_REPORT.search(line)), None)
+        return _analyze(lines[:end], exit_code)
+    own = _analyze([line for line in lines if line.startswith(f"[rank{rank}]:")], exit_code)._replace(rank=rank)
+    # A rank that has lost its peer may exit before that peer has.
+    if own.cause == Cause.NCCL_TIMEOUT or any(map(_SECONDARY_ERROR.search, own.lines)):
+        other = _analyze([line for line in lines if line.startswith("[rank")], 1)
+        if other.error and other.rank and not _SECONDARY_ERROR.search(other.error):
+            return other
+    return own
 
 
-def _as_displayed(line: str) -> str:
+def as_displayed(line: str) -> str:
     """Drop escape sequences, and the text that a progress bar has overwritten."""
     visible = line.rstrip("\r").rpartition("\r")[2]
     return without_escapes(visible[:2000])[:_MAX_LINE_LENGTH]
 
 
 def _analyze(lines: list[str], exit_code: int | None) -> Failure:
-    fatal = [traceback for traceback in _tracebacks(lines)[-500:] if not _was_handled(traceback, lines, exit_code)]
-    traceback = _first_to_fail(fatal, "\n".join(lines))
-    if traceback and not _SECONDARY_ERROR.search(traceback.errors[-1]):
-        cause, detail = _classify(traceback.errors[-1:])
-        cause = cause or _wrapped_cause(traceback)
-        return Failure(cause, traceback.lines, detail, traceback.rank, traceback.errors[-1])
+    tracebacks = find_tracebacks(lines)[-500:]
+    fatal = [traceback for traceback in tracebacks if not _was_handled(traceback, lines, exit_code)]
+    footer = _ROOT_CAUSE.search("\n".join(lines))
+    traceback = _first_to_fail(fatal, footer["rank"] if footer else None)
+    host = footer["host"] if footer else None
+    if traceback and not _is_secondary(traceback):
+        return _from_traceback(traceback, lines)._replace(host=host)
+    if failure := _from_a_warning(lines) or (traceback and _from_its_message(traceback)):
+        return failure._replace(rank=failure.rank or (footer and footer["rank"]), host=host)
     for line in lines:
-        if _NCCL_TIMEOUT.search(line):
-            return Failure(Cause.NCCL_TIMEOUT, [line])
+        if re.search(signatures.NCCL_TIMEOUT.pattern, line):
+            return Failure(signatures.NCCL_TIMEOUT, [line])
+    if footer:  # What the ranks have said ends where the launcher's report begins.
+        lines = lines[
+            : next((n for n, line in enumerate(lines) if _LAUNCHER_LINE.search(line) and n > len(lines) - 150), None)
+        ]
     last_lines = [line for line in lines if line.strip()][-_LAST_LINES:]
-    cause, detail = _classify(last_lines)
-    return Failure(cause, last_lines, detail)
+    found = next(filter(None, map(signatures.match, reversed(last_lines))), None)
+    failure = Failure(found and found.signature, last_lines, found and found.name, host=host)
+    if footer:
+        code = int(footer["code"] or 0)
+        return failure._replace(rank=footer["rank"], signal=-code if code < 0 else None)
+    return failure
 
 
-def _wrapped_cause(traceback: _Traceback) -> Cause | None:
-    """Look for an error that a library has wrapped. Any other earlier error of the chain was handled."""
-    for error in traceback.errors:
-        cause, _ = _classify([error])
-        if cause in _WRAPPED_CAUSES:
-            return cause
+def _from_traceback(traceback: Traceback, lines: list[str]) -> Failure:
+    error = traceback.errors[-1]
+    found = _first_known_cause(traceback) or signatures.match(error.line)
+    shown = list(traceback.lines)
+    # A long message may name the cause in a later line. An error that is known by its first line needs no more.
+    if not found or found.signature.cause == Cause.EXCEPTION:
+        is_cut = not error.line.partition(":")[2].strip() or error.line.rstrip().endswith(":")
+        is_short = len(error.rest) <= 8
+        if is_cut or is_short or not found:
+            rest = [line for line in error.rest if not re.match(rf"{SLURM_LINE}|srun: |wandb: ", line)]
+            in_message = signatures.match("\n".join(["", *rest])) if is_cut or not found else None
+            found = in_message or found
+            shown += rest[:8] if is_cut or in_message or not found else []
+    if not found and re.search("DataLoader worker|CUDA", error.line) and (warning := _from_a_warning(lines)):
+        return warning._replace(rank=traceback.rank)
+    after = sum(not _SHUTDOWN_LINE.match(split_rank(line)[1]) for line in lines[traceback.end + 1 :])
+    after = max(0, after - min(len(error.rest), 8)) + traceback.is_in_a_thread
+    return Failure(found and found.signature, shown, found and found.name, traceback.rank, error.line, after)
+
+
+def _first_known_cause(traceback: Traceback) -> Match | None:
+    """An earlier error of a chain was handled, unless the next one only wraps it."""
+    is_cause_of_the_last = [True] * len(traceback.errors)
+    for index in reversed(range(len(traceback.errors) - 1)):
+        is_cause_of_the_last[index] = traceback.errors[index].is_direct_cause and is_cause_of_the_last[index + 1]
+    for error, is_cause in zip(traceback.errors[:-1], is_cause_of_the_last, strict=False):
+        found = signatures.match(error.text if is_cause else error.line)
+        if found and found.signature.cause != Cause.EXCEPTION and (is_cause or found.signature.is_wrapped):
+            return found
     return None
 
 
-def _was_handled(traceback: _Traceback, lines: list[str], exit_code: int | None) -> bool:
+def _from_a_warning(lines: list[str]) -> Failure | None:
+    """NCCL and the driver print the cause, and the exception that follows says only that something has failed."""
+    for line in lines[-400:]:
+        rank, text = split_rank(line)
+        found = signatures.match(text) if _WARNING_OF_A_LIBRARY.search(text) else None
+        if found and found.signature.is_wrapped:
+            named = re.match(r"([\w.-]+):[0-9]+:[0-9]+ ", text)
+            return Failure(found.signature, [text], found.name, rank, host=named and named[1])
+    return None
+
+
+def _from_its_message(traceback: Traceback) -> Failure | None:
+    """An error of torch.distributed has NCCL's own in its last lines."""
+    for line in traceback.errors[-1].text.splitlines():
+        if (found := signatures.match(line)) and found.signature.is_wrapped:
+            return Failure(found.signature, [line], found.name, traceback.rank)
+    return None
+
+
+def _is_secondary(traceback: Traceback) -> bool:
+    error = traceback.errors[-1]
+    is_timeout = re.search(signatures.NCCL_TIMEOUT.pattern, error.text) and error.line.startswith("terminate")
+    return bool(_SECONDARY_ERROR.search(error.line) or is_timeout)
+
+
+def _was_handled(traceback: Traceback, lines: list[str], exit_code: int | None) -> bool:
     """Return whether the program continued after it printed this traceback."""
     # Python exits with 1 after a fatal traceback. Under a launcher, the exit code may be any.
-    may_be_fatal = exit_code in (1, None) or traceback.rank
+    may_be_fatal = exit_code in (1, None) or traceback.rank or len(traceback.lines) == 1
     allowed_lines = _LINES_AFTER_A_FATAL_ERROR if may_be_fatal else 0
     later_lines = 0
     for line in lines[traceback.end + 1 : traceback.end + 200]:
-        rank, text = _split_rank(line)
+        rank, text = split_rank(line)
         if _SECONDARY_ERROR.search(text) or _LAUNCHER_LINE.search(text):
             break
         if rank == traceback.rank and not _SHUTDOWN_LINE.match(text):
@@ -151,57 +199,12 @@ def _was_handled(traceback: _Traceback, lines: list[str], exit_code: int | None)
     return False
 
 
-def _split_rank(line: str) -> tuple[str | None, str]:
-    prefix = _RANK_PREFIX.match(line)
-    if not prefix:
-        return None, line
-    return prefix[2] or prefix[1], line[prefix.end() :]
-
-
-def _classify(lines: list[str]) -> tuple[Cause | None, str | None]:
-    """Return the cause of the last known error in these lines, and the name of what is missing."""
-    for line in reversed(lines):
-        for cause, pattern in _SIGNATURES:
-            if match := re.search(pattern, line):
-                return cause, next(filter(None, match.groups()), None)
-    return None, None
-
-
-def _tracebacks(lines: list[str]) -> list[_Traceback]:
-    """Collect the tracebacks. Ranks write to the log at the same time, so each rank is followed separately."""
-    found: list[_Traceback] = []
-    current: dict[str | None, _Traceback] = {}
-    in_frames: set[str | None] = set()  # the ranks whose traceback has not reached its error yet
-    in_chain: set[str | None] = set()  # the ranks whose next traceback belongs to the current one
-    for position, line in enumerate(lines):
-        rank, text = _split_rank(line)
-        if text.endswith("Traceback (most recent call last):"):
-            if rank not in in_chain:
-                current[rank] = _Traceback(position, rank)
-                is_ignored = position > 0 and "Exception ignored" in lines[position - 1]
-                if not is_ignored:
-                    found.append(current[rank])
-            current[rank].lines.clear()
-            in_chain.discard(rank)
-            in_frames.add(rank)
-        elif rank in in_frames:
-            if text.startswith(" "):
-                current[rank].lines.append(text)
-            elif re.match(r"[A-Za-z_][\w.]*(:|$)", text):
-                current[rank].lines.append(text)
-                current[rank].errors.append(text)
-                current[rank].end = position
-                in_frames.remove(rank)
-        elif rank in current and text.startswith(("During handling of the above", "The above exception was")):
-            in_chain.add(rank)
-    return [traceback for traceback in found if traceback.errors]
-
-
-def _first_to_fail(tracebacks: list[_Traceback], log: str) -> _Traceback | None:
+def _first_to_fail(tracebacks: list[Traceback], named_rank: str | None) -> Traceback | None:
     """Return the last traceback of the rank that failed first."""
-    primary = [traceback for traceback in tracebacks if not _SECONDARY_ERROR.search(traceback.errors[-1])]
-    last_by_rank = {traceback.rank: traceback for traceback in primary or tracebacks}
-    root_cause = _ROOT_CAUSE.search(log)
-    if root_cause and root_cause[1] in last_by_rank:
-        return last_by_rank[root_cause[1]]
+    primary = [traceback for traceback in tracebacks if not _is_secondary(traceback)]
+    # An abort while a process shuts down follows the exception that has ended it.
+    with_frames = [traceback for traceback in primary if len(traceback.lines) > 1]
+    last_by_rank = {traceback.rank: traceback for traceback in with_frames or primary or tracebacks}
+    if named_rank in last_by_rank and named_rank:
+        return last_by_rank[named_rank]
     return min(last_by_rank.values(), key=lambda traceback: traceback.start, default=None)

@@ -68,7 +68,7 @@ def explain_waiting(subject: Subject, cluster: Cluster | None) -> Explanation:
 def _from_reason(subject: Subject, request: Request) -> Explanation:
     job, run = subject.job, subject.run
     cause, description = family(job.reason)
-    if run and run.experiment.requeue and run.events().get("start"):
+    if run and run.experiment.may_restart and run.events().get("start"):
         if cause == Cause.BEGIN_TIME:
             description = "is waiting for the short delay that Slurm adds after a requeue"
         description = f"was requeued, and {description}"

@@ -4,17 +4,23 @@ import os
 import re
 import shlex
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hpckit.backends.table import Feature
 from hpckit.checks.storage import is_full
+from hpckit.checks.suggestions import Change
 from hpckit.environments.cache import EnvCache
 from hpckit.environments.registry import environment_for
 from hpckit.explain.causes import Cause
 from hpckit.explain.explanation import Subject
 from hpckit.explain.failure import Failure
+from hpckit.explain.nodes import node_of_failure
+from hpckit.explain.signatures import Fault
 from hpckit.runs.run import Run
+from hpckit.spec.sbatch_options import CLASHES
+from hpckit.util.files import for_display
 
 # A damaged environment cannot be the reason for these.
 _UNRELATED_TO_THE_ENV = (
@@ -23,6 +29,8 @@ _UNRELATED_TO_THE_ENV = (
     Cause.OFFLINE,
     Cause.NCCL_TIMEOUT,
     Cause.ENVIRONMENT_MODULE_NOT_FOUND,
+    Cause.NODE_FAULT,
+    Cause.NO_GPU,
 )
 
 
@@ -39,6 +47,8 @@ def remedy(subject: Subject, failure: Failure) -> Remedy:
         or _not_mounted(subject, failure)
         or _file_read_only(subject, failure)
         or _damaged_env(subject, failure)
+        or _no_gpu(subject, failure)
+        or _no_module(subject, failure)
         or _known_error(subject, failure)
         or _unknown_error(subject, failure)
     )
@@ -181,42 +191,80 @@ def _damaged_env(subject: Subject, failure: Failure) -> Remedy | None:
     return Remedy(Cause.ENVIRONMENT_NOT_FOUND, problem, f"build it again with: {subject.rerun_command()}")
 
 
+def _no_gpu(subject: Subject, failure: Failure) -> Remedy | None:
+    if failure.cause != Cause.NO_GPU:
+        return None
+    run, options = (
+        subject.run,
+        {**(subject.job.options or {}), **(subject.run.experiment.sbatch if subject.run else {})},
+    )
+    asks_sbatch = any(
+        name.startswith("gpus") or "gpu" in str(options[name]) for name in CLASHES["gpus"] if name in options
+    )
+    if asks_sbatch or (run and run.experiment.gpus and (run.experiment.gpus.number or run.experiment.gpus.share)):
+        problem = "it found no GPU, although it had asked for one. Either the node or CUDA_VISIBLE_DEVICES is at fault."
+        return Remedy(Cause.NO_GPU, problem, "")
+    return Remedy(Cause.NO_GPU, "it needs a GPU, but it did not ask for one.", subject.rerun_command(Change("gpus", 1)))
+
+
+def _no_module(subject: Subject, failure: Failure) -> Remedy | None:
+    run, name = subject.run, failure.detail or ""
+    if failure.cause == Cause.COMMAND_NOT_FOUND and name in ("module", "source") and _is_run_by_sh(subject):
+        problem = f"its script starts with #!/bin/sh, and that shell has no command `{name}`."
+        return Remedy(failure.cause, problem, f"start the script with #!/bin/bash, then: {subject.submit_command()}")
+    if failure.cause != Cause.ENVIRONMENT_MODULE_NOT_FOUND:
+        return None
+    folders = [folder for folder in os.environ.get("MODULEPATH", "").split(":") if folder]
+    folder = next((top for top in folders if any(os.path.exists(f"{top}/{name}{end}") for end in ("", ".lua"))), None)
+    if folder and run and not run.batch:
+        problem = f"the module {name} is in {folder}, but your MODULEPATH did not reach the job."
+        lines = f"module use {shlex.quote(folder)}; module load {shlex.quote(name)}"
+        return Remedy(
+            failure.cause, problem, f"move it from `modules` to `setup: {lines}`, then: {subject.submit_command()}"
+        )
+    advice = f"module spider {shlex.quote(name.partition('/')[0])}"
+    return Remedy(failure.cause, f"there is no environment module {name}.", advice)
+
+
+def _is_run_by_sh(subject: Subject) -> bool:
+    run = subject.run
+    script = run.own_script if run and run.batch else subject.job.command
+    with suppress(OSError), open(script or "", "rb") as file:
+        return bool(re.match(rb"#!.*\b(da)?sh\b", file.readline(200)))
+    return False
+
+
 def _known_error(subject: Subject, failure: Failure) -> Remedy | None:
-    name, rerun, submit = failure.detail, subject.rerun_command(), subject.submit_command()
-    match failure.cause:
-        case Cause.CUDA_OUT_OF_MEMORY:
-            problem = "the GPU ran out of memory."
-            advice = f"use a smaller batch size or a larger GPU, then: {submit}"
-        case Cause.DISK_FULL:
-            problem = "a disk or a quota is full."
-            advice = f"free some space, then: {rerun}"
-        case Cause.OFFLINE:
-            problem = "it tried to download something, but the node could not reach the internet."
-            advice = f"{_how_to_download(subject.run)}, then: {submit}"
-        case Cause.NCCL_TIMEOUT:
-            problem = "NCCL timed out, because one rank hung, died or did not make the same calls as the others."
-            advice = f"find that rank with: NCCL_DEBUG=INFO {rerun}"
-        case Cause.MODULE_NOT_FOUND:
-            problem = f"its Python environment has no module {name}."
-            advice = f"{_how_to_install(subject.run)}, then: {submit}"
-        case Cause.LIBRARY_NOT_FOUND:
-            problem = f"the library {name} was not found."
-            advice = f"{_how_to_choose_env(subject.run)}, then: {submit}"
-        case Cause.COMMAND_NOT_FOUND:
-            problem = f"the command {name} was not found."
-            advice = f"check its name, or {_how_to_choose_env(subject.run)}, then: {submit}"
-        case Cause.ENVIRONMENT_MODULE_NOT_FOUND:
-            problem = f"there is no environment module {name}."
-            advice = f"module spider {shlex.quote((name or '').partition('/')[0])}"
-        case Cause.ENVIRONMENT_NOT_FOUND:
-            problem = f"its environment {name or '(conda)'} was not found on the node."
-            advice = "hpckit doctor --job"
-        case Cause.FILE_NOT_FOUND:
-            problem = f"there is no file {name}."
-            advice = f"correct the path, then: {submit}"
-        case _:
-            return None
-    return Remedy(failure.cause, problem, advice)
+    signature, run = failure.signature, subject.run
+    if not signature or (signature.cause == Cause.EXCEPTION and not failure.error):
+        return None
+    node = (
+        node_of_failure(failure, subject.job.nodes, run.experiment if run else None) if signature.fault == Fault.NODE else None
+    )
+    name = failure.detail or ("(conda)" if signature.cause == Cause.ENVIRONMENT_NOT_FOUND else "")
+    words = {
+        "name": name,
+        "error": failure.error,
+        "node": f"the node {node}" if node else f"one of its nodes ({subject.job.nodes})",
+        "avoid": _how_to_avoid(subject, node),
+        "submit": subject.submit_command(),
+        "rerun": subject.rerun_command(),
+        "resume": subject.resume_command(),
+        "workdir": for_display(run.workdir) if run else "its folder",
+        "install": _how_to_install(run),
+        "choose": _how_to_choose_env(run),
+        "download": _how_to_download(run),
+    }
+    problem = signature.problem if name else signature.problem.replace(" {name}", "")
+    return Remedy(signature.cause, problem.format(**words), signature.advice.format(**words))
+
+
+def _how_to_avoid(subject: Subject, node: str | None) -> str:
+    run, nodes = subject.run, node or subject.job.nodes
+    if not nodes or (run and not run.supports(Feature.SLURM_COMMANDS)):
+        return subject.rerun_command()
+    earlier = [str(run.experiment.sbatch.get("exclude", "")), *(run.sweep or run).events().avoided_nodes] if run else []
+    return subject.rerun_command(Change("sbatch.exclude", ",".join(filter(None, dict.fromkeys([*earlier, nodes])))))
 
 
 def _how_to_choose_env(run: Run | None) -> str:
@@ -245,10 +293,10 @@ def _how_to_download(run: Run | None) -> str:
 def _unknown_error(subject: Subject, failure: Failure) -> Remedy:
     job, run = subject.job, subject.run
     if failure.error:
-        return Remedy(Cause.EXCEPTION, failure.error, f"fix the error, then: {subject.submit_command()}")
+        return Remedy(Cause.EXCEPTION, failure.error, "")
     if run and is_full(run.dir):  # The job could not write the error to its log.
         return Remedy(Cause.DISK_FULL, f"{run.storage} is full.", f"free some space, then: {subject.rerun_command()}")
-    if name := _signal_name(job.signal, job.exit_code):
+    if name := _signal_name(failure.signal or job.signal, job.exit_code):
         problem = f"it was killed by {name}."
         if name == "SIGKILL":
             problem += " The system often sends this signal when it runs out of memory."

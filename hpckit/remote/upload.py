@@ -56,7 +56,8 @@ class UploadRequest(NamedTuple):
         found: dict[str, str] = {}
         for experiment, source in self.experiments:
             tokens = HUB_TOKENS if experiment.repos or self.needs_tokens else ()
-            found |= optional_secrets([*experiment.secrets, *tokens], source, LOCAL_CALLER)
+            urls = experiment.notify.variables if experiment.notify else ()
+            found |= optional_secrets([*experiment.secrets, *tokens, *urls], source, LOCAL_CALLER)
             if experiment.results:
                 found |= optional_secrets(["HF_REPO"], source, LOCAL_CALLER)
                 if token := hub_token(source, LOCAL_CALLER):

@@ -1,7 +1,8 @@
 """What a job notes about itself, as lines of `EPOCH KIND WORDS...`.
 
 The script notes `start JOB NODES`, `signal NAME` and `exit CODE`. After a warning it adds `pause CAUSE`, or
-`unfinished REASON` if it gets no further attempt. A restarted job that completes adds `finished JOB`. The local
+`unfinished REASON` if it gets no further attempt. `recover` also adds `pause CAUSE`, and
+`avoid NODES ALL_EXCLUDED_NODES` after a node's fault. A restarted job that completes adds `finished JOB`. The local
 scheduler adds `wait REASON` and `end STATE [REASON]`, and `hpckit cancel` adds `cancel USER`. A push adds `pushing`,
 and `pushed` or `pushed-in-part`. A trial adds `warned`, and a debug session `ready`, `left` and `idle`. A task of an
 array ends its lines with `task=INDEX:ITS_OWN_JOB_ID`.
@@ -15,6 +16,7 @@ from hpckit.runs.status import Attempt, Status
 from hpckit.spec.states import FINISHED_STATES, State
 
 EVENTS_NAME = "hpckit-events"
+RECOVERED_CAUSES = ("hang", "node_fault")
 _KILLED_BY_TERM = 143
 
 
@@ -81,6 +83,19 @@ class Events:
         """Return the attempts after which the job was requeued. With `is_waiting`, the last one is among them."""
         last = [self._last] if "start" in self._last and (is_waiting or self.is_paused) else []
         return [_requeued(events) for events in (*self._earlier, *last)]
+
+    def attempts(self, status: Status, job_id: str | None) -> list[Attempt]:
+        """Return all attempts of the job. The scheduler does not know of a restart inside the allocation."""
+        restarted = self.restarted(is_waiting=not status.started)
+        if self.is_paused:
+            return restarted
+        if restarted and status.started and restarted[-1].cause in RECOVERED_CAUSES:
+            status = status._replace(started=max(status.started, self._last["start"].time))
+        return restarted + status.attempts(job_id)
+
+    @property
+    def avoided_nodes(self) -> list[str]:
+        return self._last["avoid"].words[0].split(",") if "avoid" in self._last else []
 
     @property
     def exit_code(self) -> int | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hpckit.util.patterns import lazy_pattern
 
+SEARCHED_BYTES = 512 * 1024  # at the end of a log, for the cause of a failure
 _BLOCK, _LONGEST_HELD = 64 * 1024, 1024**2
 _NEW_ATTEMPT = lazy_pattern(r"(?s).*hpckit: (?:attempt [0-9]+ of at most [0-9]+|resumed), on \S*\n")
 

@@ -32,6 +32,9 @@ CANCEL_NAME = "hpckit-cancel"
 MISSING_NAME = "hpckit-missing"  # made when Slurm is first found to have no trace of the job
 CHOSEN_NAME = "hpckit-chosen"  # The job has checked the runs that it waited for, and has chosen these best trials.
 COPIED_NAME = "hpckit-copied"  # the files that were copied from the completed run that this one continues
+PROGRESS_NAME = "hpckit-progress"  # The monitor has these two names too.
+STACKS_NAME = "hpckit-stacks-{attempt}.txt"
+NOTICES_NAME = "hpckit-notices"
 KEYS_NAME = "hpckit-keys"
 JOURNAL_NAME = "hpckit-trials"
 CALLS_NAME = "hpckit-calls.zip"
@@ -44,7 +47,7 @@ OWN_NAMES = lazy_pattern(
     r"work|\.env|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|launch\.sh|ending|failed"
     r"|manifest\.json\.gz|changed|missed|taken|overwritten|chosen|copied|after\.json|packages|attempt-[0-9]+"
     r"|keys|cancel|missing|resume-[0-9.]+|trials|trial\.sh|metrics-read|metrics\.json|experiment\.yaml|usage-.*"
-    r"|container|models)"
+    r"|container|models|progress(\.tmp)?|stacks-[0-9]+\.txt|notices)"
 )
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes
@@ -255,13 +258,14 @@ class Run:
         earlier = self.record.get("earlier")
         stored = earlier["attempts"] if earlier else []
         attempts = [Attempt(**{key: attempt[key] for key in Attempt._fields}) for attempt in stored]
-        # For other runs, `ps` need not read that file.
-        if self.record["experiment"].get("requeue") and not self.is_sweep:
-            events = self.events()
-            attempts += events.restarted(is_waiting=not status.started)
-            if events.is_paused:
-                return attempts
+        if self.may_restart:  # For other runs, `ps` need not read the events.
+            return attempts + self.events().attempts(status, self.job_id)
         return attempts + status.attempts(self.job_id)
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether its job may have several attempts. A sweep's trials have their own."""
+        return not self.record["experiment"].keys().isdisjoint(("requeue", "recover")) and not self.is_sweep
 
     def attempt_settings(self) -> Iterator[dict[str, Any] | None]:
         """Yield the experiment of each attempt, endlessly. It is None where hpckit 0.4 did not keep it."""

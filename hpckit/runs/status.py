@@ -18,6 +18,8 @@ class Status(NamedTuple):
     metric: str | None = None  # its summary, as text because JSON has no NaN
     trials: dict[str, int] | None = None  # a sweep's, by state
     steps: dict[str, str] | None = None  # the state of each of a pipeline's own steps, by name
+    earlier_seconds: int | None = None  # that its attempts before `started` have taken
+    stalled_since: int | None = None  # the time of its last progress, if that was unusually long ago
 
     @property
     def finished(self) -> bool:

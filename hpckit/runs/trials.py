@@ -267,4 +267,4 @@ class Trial(Run):
                 (self.dir / CANCEL_NAME).touch()
 
     def attempts(self, status: Status) -> list[Attempt]:
-        return self.events().restarted(is_waiting=not status.started) + status.attempts(self.job_id)
+        return self.events().attempts(status, self.job_id)

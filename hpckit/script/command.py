@@ -22,15 +22,19 @@ def users_lines(text: str) -> str:
     return f"{text}\n" if text.endswith(("\\", "\n")) else text
 
 
-def add_setup(script: Script, experiment: Experiment) -> None:
+def add_setup(script: Script, experiment: Experiment, names_failing_line: bool = False) -> None:
     text = experiment.command_text
-    if "trap" in text and re.search(r"\b(declare|typeset)\b", text) and not re.search(r"\bERR\b", text):
+    if re.search(r"\bERR\b", text):
+        names_failing_line = False
+    elif "trap" in text and re.search(r"\b(declare|typeset)\b", text):
         script.experiment.append(_EXIT_ON_ERROR)
+        names_failing_line = False
     if not experiment.setup:
         return
     if experiment.launcher:
         script.experiment.append("hpckit_begin_setup")
-    script.experiment.append(users_lines(experiment.setup))
+    lines = [users_lines(experiment.setup)]
+    script.experiment += ["hpckit_name_failing_line", *lines, "hpckit_end_setup"] if names_failing_line else lines
 
 
 def add_run(script: Script, experiment: Experiment) -> None:
@@ -53,15 +57,15 @@ def add_run(script: Script, experiment: Experiment) -> None:
         script.unreached.add("hpckit_send_warning")
 
 
-def add_warned_attempt(script: Script, experiment: Experiment) -> None:
-    """Run the experiment, warn it before the job ends, and requeue the job if the experiment asks for that."""
+def add_warning(script: Script, experiment: Experiment) -> None:
+    """Add the settings of `hpckit_run_warned`, and what follows it: a requeue, if the experiment asks for that."""
     assert experiment.warning
     before, signal = experiment.warning
     script.set(restarts=experiment.requeue or None, warn_before=before, warn_signal=signal)
     if not signal:
         script.unreached.add("hpckit_send_warning")
     after_warning = "hpckit_requeue_if_paused" if experiment.requeue else "hpckit_fail_if_stopped_early"
-    script.main += ["hpckit_run_warned", after_warning, "hpckit_wait_for_saving"]
+    script.main += [after_warning, "hpckit_wait_for_saving"]
 
 
 def shellcheck_exceptions(experiment: Experiment, has_name: bool) -> list[str]:

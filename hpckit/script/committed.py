@@ -23,7 +23,7 @@ RENDERED = "# Made by `hpckit render` from "
 UNPREPARED = "; else hpckit_unprepared; fi"
 READS_SECRETS = "\n# A secret comes from the environment, else from the first .env that has it.\n"
 
-_EXPORT_RUN_DIR = "export HPCKIT_RUN_DIR=$PWD/runs/$HPCKIT_RUN_ID"
+_EXPORT_RUN_DIR = "export HPCKIT_RUN_DIR=$PWD/runs/$HPCKIT_RUN_ID HPCKIT_ATTEMPT=1"
 _MAKE_RUN_DIR = 'mkdir -p "$HPCKIT_RUN_DIR"'
 
 
@@ -137,11 +137,12 @@ def _add_vars(script: Script, experiment: Experiment, source: Source, takes_argu
     script.experiment += environment.var_exports(experiment, swept)
     if settable:
         script.experiment.append("hpckit_override_vars # sbatch THIS_FILE NAME=VALUE changes a var.")
+    script.experiment += environment.on_resume_exports(experiment)
 
 
 def _add_folders_and_secrets(script: Script, experiment: Experiment, source: Source) -> None:
     script.main.append(_EXPORT_RUN_DIR)
-    if experiment.requeue:
+    if experiment.requeue or experiment.on_resume:
         script.main.append("hpckit_resume_folder")
     script.main += [EXPORT_MARKER_FILES, _MAKE_RUN_DIR]
     if source.subfolder != ".":
@@ -205,7 +206,9 @@ def _add_attempt(script: Script, experiment: Experiment) -> None:
     script.main.append("set +e")
     if experiment.requeue:
         script.main.append("hpckit_exit_if_restart_is_needless")
-    command.add_warned_attempt(script, experiment)
+    script.main.append("hpckit_run_warned")
+    script.unreached |= {"hpckit_start_monitor", "hpckit_count_attempt", "hpckit_announce_resume"}
+    command.add_warning(script, experiment)
     if experiment.requeue:
         script.main.append("hpckit_exit_if_unfinished")
     script.main.append('exit "$hpckit_status"')

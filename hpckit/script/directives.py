@@ -66,10 +66,10 @@ def _asked(experiment: Experiment, site: Site) -> dict[str, tuple[str, str | boo
         **{("sbatch.gpus" if name == "gpus" else name): (name, value) for name, value in experiment.sbatch.items()},
         **_tasks(experiment, site),
         # Most sites restart a job after a node failure or preemption, from the top and over its own log.
-        "no-requeue": ("no-requeue", None if experiment.requeue else True),
-        "requeue": ("requeue", True if experiment.requeue else None),
-        **({"open-mode": ("open-mode", "append")} if experiment.requeue else {}),
-        **({"signal": ("signal", f"B:USR1@{warning.before}")} if warning else {}),
+        "no-requeue": ("no-requeue", None if experiment.may_restart else True),
+        "requeue": ("requeue", True if experiment.may_restart else None),
+        **({"open-mode": ("open-mode", "append")} if experiment.may_restart else {}),
+        **({"signal": ("signal", f"B:USR1@{warning.before}")} if warning and warning.before else {}),
     }
     return {
         key: (name, True if value is True else str(value)) for key, (name, value) in asked.items() if value is not None

@@ -85,6 +85,11 @@ def var_exports(experiment: Experiment, swept: Container[str] = ()) -> list[str]
     return [f"export {line}" for line in quoting.fill_lines(words)]
 
 
+def on_resume_exports(experiment: Experiment) -> list[str]:
+    words = [f"{name}={quoting.word(value)}" for name, value in experiment.on_resume.items()]
+    return [f"if ((HPCKIT_ATTEMPT > 1)); then export {' '.join(words)}; fi"] if words else []
+
+
 def before_setup(experiment: Experiment) -> list[str]:
     """The experiment's own lines that every kind of script runs before `setup`. They are above the runtime line."""
     swept = [f"{model.repo}@{model.revision}" if model.revision else model.repo for model in experiment.swept_revisions]

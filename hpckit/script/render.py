@@ -16,6 +16,7 @@ from hpckit.script.runtime import functions_for
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import Source
 from hpckit.spec.site import Site
+from hpckit.spec.training import NO_WARNING
 from hpckit.util.escapes import printable
 from hpckit.util.files import data_folder
 
@@ -42,6 +43,9 @@ class RunPaths(NamedTuple):
     profiler: str | None
     program: Path | None  # hpckit itself, if the job needs it
     has_started: bool = False  # in one of those earlier jobs
+    earlier_attempts: int = 0  # of those jobs, or of the run that this one continues
+    guards_files_since: int | None = None  # An attempt that starts over must not overwrite files that are newer.
+    may_see_warning: bool = True
     after_file: Path | None = None  # It lists the runs that the job waits for.
     checks_dependencies: bool = False  # Some had not ended at the submit, so the job has to find out how they did.
     chosen_vars: Sequence[str] = ()  # They get their values from a best trial that is not known yet.
@@ -57,26 +61,31 @@ def render_submitted(experiment: Experiment, source: Source, site: Site, run: Ru
     script.export(HPCKIT_RUN_ID=run.id, HPCKIT_RUN_DIR=run.dir)
     script.set(resumes=run.resumes)
     script.main.append("hpckit_exit_unless_first")
-    if experiment.requeue:
+    if experiment.may_restart:
         script.main.append("hpckit_exit_if_restart_is_needless")
     elif run.has_started:
         script.main.append("hpckit_announce_resume")
     _add_check_of_dependencies(script, run)
     _add_experiment(script, experiment, source, site, run, swept=())
-    _add_attempt(script, experiment, run)
+    _add_monitor(script, experiment, run)
+    _add_attempt(script, experiment, run, _may_have_attempts(experiment, run))
     return script.text()
 
 
 def render_trial(experiment: Experiment, source: Source, site: Site, run: RunPaths, slots: int) -> str:
     """The script of every trial of a sweep. The worker gives it its id, folder and values, warns it and restarts it."""
-    trial = replace(experiment, requeue=None, warn=experiment.warning, results=None)
+    warning = experiment.warning
+    if warning == NO_WARNING:  # The worker ends such a trial by itself.
+        warning = None
+    trial = replace(experiment, requeue=None, warn=warning, results=None)
     how = "A worker starts it, with the trial's id, folder and values."
     script = Script(head=[f"# Each trial of {printable(run.id)}, made by hpckit. {how}"])
     script.main += [*_PREAMBLE, "hpckit_open_run"]
     script.unreached.add("hpckit_start_sentinel")
     script.set(is_trial=True, shares_job=slots > 1, shares_gpu=bool(slots > 1 and trial.gpus and trial.gpus.share))
     _add_experiment(script, trial, source, site, run, swept=trial.sweep.names if trial.sweep else ())
-    _add_attempt(script, trial, run)
+    _add_monitor(script, experiment, run)
+    _add_attempt(script, trial, run, _may_have_attempts(experiment, run))
     return script.text()
 
 
@@ -260,10 +269,10 @@ def _add_experiment(
     set_later = [*swept, *run.chosen_vars]
     script.experiment += environment.var_exports(experiment, set_later)
     script.experiment += [f"export {name}=${{HPCKIT_RUN_VAR_{name}?}}" for name in set_later]
-    script.experiment += environment.before_setup(experiment)
+    script.experiment += [*environment.on_resume_exports(experiment), *environment.before_setup(experiment)]
     script.experiment += ["hpckit_extend_pythonpath", "PATH=$(hpckit_frozen_path)"]
     if experiment.setup:
-        command.add_setup(script, experiment)
+        command.add_setup(script, experiment, names_failing_line=True)
         if "PYTHONPATH" in experiment.setup:
             script.experiment.append("hpckit_extend_pythonpath")
         script.experiment.append("PATH=$(hpckit_frozen_path)")
@@ -278,16 +287,44 @@ def _add_experiment(
         container.move_experiment_inside(script, "hpckit_run_container")
 
 
-def _add_attempt(script: Script, experiment: Experiment, run: RunPaths) -> None:
+def _add_monitor(script: Script, experiment: Experiment, run: RunPaths) -> None:
+    """Add the settings of `standalone/monitor.py`."""
+    recover, settings = experiment.recover, []
+    if _may_have_attempts(experiment, run):
+        settings.append("restarts")
+        if run.guards_files_since:
+            settings.append(f"checks={run.guards_files_since}")
+    if recover:
+        settings += ["recovers", f"hang={recover.hang or 0}"]
+        script.set(retries=recover.retries, archive=run.program)
+    if recover or experiment.notify:
+        script.export(HPCKIT_RUN_STACKS="1")
+    has_signal = experiment.warning and experiment.warning.signal
+    ignores_warning = bool(experiment.warning and not has_signal and not run.may_see_warning)
+    script.set(
+        monitor_settings=settings, earlier_attempts=run.earlier_attempts or None, ignores_warning=ignores_warning
+    )
+
+
+def _may_have_attempts(experiment: Experiment, run: RunPaths) -> bool:
+    return bool(experiment.warning or experiment.recover or experiment.on_resume or run.resumes)
+
+
+def _add_attempt(script: Script, experiment: Experiment, run: RunPaths, has_verdict: bool) -> None:
     """Add what the batch shell does: start the experiment, wait for it, record how it ended, and tidy up."""
     script.set(dotenv_folder=run.dotenv_folder, has_shared_files=run.has_shared_files)
-    script.main.append("hpckit_start_samplers")
+    attempt = ["hpckit_run_warned" if experiment.warning else "hpckit_run_unwarned"]
+    if has_verdict:  # Any other job need not wait for its monitor.
+        attempt.append("hpckit_end_monitor")
+    script.main += ["hpckit_start_samplers", *attempt]
+    if experiment.recover:
+        script.main.append(f"while hpckit_recover; do {'; '.join(attempt)}; done")
     if experiment.warning:
-        command.add_warned_attempt(script, experiment)
-    else:
-        script.main.append("hpckit_run_unwarned")
+        command.add_warning(script, experiment)
+    if has_verdict:
+        script.main.append("hpckit_fail_on_verdict")
     script.main.append("hpckit_end_attempt")
-    if experiment.requeue:
+    if experiment.may_restart:
         script.main.append("hpckit_exit_if_unfinished")
     if experiment.results:
         script.set(push=experiment.results.push, archive=run.program)

@@ -1,6 +1,7 @@
 """Turns an experiment's project into a manifest, and puts the frozen code and the stored data on storage."""
 
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,6 +27,7 @@ from hpckit.standalone.manifest import CODE_SUFFIXES, Manifest, file_hash, is_un
 from hpckit.util.files import short_hash
 from hpckit.util.progress import Progress
 
+_SEES_WARNING = r"STOP_FILE|should_stop|hpckit-stop"
 _MAX_WATCHED_FILES = 10_000  # in all the live folders together
 _MAX_HASHED_FILES = 200
 _MAX_HASHED_BYTES = 256 * 1024  # of one file
@@ -69,6 +71,7 @@ class Project:
         manifest.data_folders = sorted(usual_data_folders(self.source) | listing.data_folders)
         manifest.left_out = [path for path in listing.left_out if not path.endswith("/")]
         manifest.variable_names = sorted({*manifest.variable_names, *self.program.variable_names()})
+        manifest.may_see_warning = bool(re.search(_SEES_WARNING, self.program.text))
         manifest.drops_pythonpath = bool(drops_pythonpath(self.experiment, self.program))
         if not dry_run:
             self._copy_git(manifest, store.root, progress)

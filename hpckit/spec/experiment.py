@@ -15,11 +15,12 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from hpckit.spec import clouds, env_files, outcomes, training, values
 from hpckit.spec.env_files import EnvSpec
+from hpckit.spec.notify import Notify, read_notify
 from hpckit.spec.outcomes import Metric, Results
 from hpckit.spec.problems import BadValue
 from hpckit.spec.repos import MAX_SWEPT_REPOS, Repo, read_datasets, read_models, write_repos
 from hpckit.spec.sweep import Sweep, read_sweep
-from hpckit.spec.training import DEFAULT_WARNING, Notice
+from hpckit.spec.training import DEFAULT_WARNING, NO_WARNING, Notice, Recover
 from hpckit.spec.units import Gpus
 from hpckit.spec.yamltree import Node
 
@@ -110,6 +111,9 @@ class Experiment:
     procs: Annotated[int | None, Key(training.procs)] = None
     requeue: Annotated[int | None, Key(training.requeue)] = None  # the most restarts
     warn: Annotated[Notice | None, Key(training.warn, Notice.as_typed)] = None  # `warning` adds the default.
+    recover: Annotated[Recover | None, Key(training.recover, Recover.as_typed)] = None
+    on_resume: Mapping[str, str] = field(default_factory=dict)  # vars for every attempt but the first
+    notify: Annotated[Notify | None, Key(read_notify)] = None
     metric: Annotated[Metric | None, Key(outcomes.metric)] = None
     results: Annotated[Results | None, Key(outcomes.results)] = None
     sweep: Annotated[Sweep | None, Key(read_sweep, Sweep.as_typed)] = None
@@ -167,7 +171,18 @@ class Experiment:
 
     @property
     def warning(self) -> Notice | None:
-        return self.warn or (DEFAULT_WARNING if self.requeue else None)
+        if self.requeue:
+            return self.warn or DEFAULT_WARNING
+        return None if self.warn == NO_WARNING else self.warn
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether one job may have several attempts."""
+        return bool(self.requeue or self.recover)
+
+    def with_one_attempt(self) -> "Experiment":
+        """Drop the keys that warn and restart the program."""
+        return replace(self, requeue=None, warn=None, recover=None, on_resume={})
 
     @property
     def command_text(self) -> str:

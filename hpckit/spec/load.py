@@ -24,7 +24,7 @@ MAX_FILES = 20  # in one chain of `extends`
 class Overrides(NamedTuple):
     """The changes that flags make to an experiment, as the user typed them."""
 
-    keys: Mapping[str, str] = {}  # by the experiment's key, which is also the flag's name
+    keys: Mapping[str, str] = {}  # by the experiment's key, such as `mem` or `sbatch.exclude`
     assignments: Sequence[str] = ()  # VAR=VALUE
     sweeps: Sequence[str] = ()  # VAR=VALUES
     parallel: int | None = None
@@ -54,7 +54,7 @@ def read_file(path: Path, problems: Problems, defaults: Sequence[Defaults]) -> E
     stem = source.folder.name if file.stem == "exp" else file.stem
     named = {"name": Setting(values.name_from(stem), ""), "file": Setting(None, for_display(file))}
     chain = _FileChain(source.folder, problems)
-    return ExperimentFile(source, [named, *_default_layers(source, defaults, problems), *chain.read(file)], chain.steps)
+    return ExperimentFile(source, [named, *default_layers(source, defaults, problems), *chain.read(file)], chain.steps)
 
 
 def read_step(step: StepSource, source: Source, problems: Problems) -> list[Layer]:
@@ -103,7 +103,7 @@ def load_command(
     declared = Node({name: Node("", "-s") for name in assigned if name in named}, "-s")
     layers = [
         {"name": Setting(values.name_from(source.folder.name), "")},
-        *_default_layers(source, defaults, problems),
+        *default_layers(source, defaults, problems),
         read_layer({"run": run, "vars": declared}, ".", problems),
     ]
     return combine(layers, overrides, problems), source
@@ -144,7 +144,7 @@ def _experiment_file(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _default_layers(source: Source, personal: Sequence[Defaults], problems: Problems) -> list[Layer]:
+def default_layers(source: Source, personal: Sequence[Defaults], problems: Problems) -> list[Layer]:
     layers = [read_layer(defaults.entries, str(defaults.file.parent), problems) for defaults in personal]
     to_project = os.path.relpath(source.project, source.folder)
     return [*layers, read_layer(project_defaults(source.project, problems).entries, to_project, problems)]
@@ -208,12 +208,8 @@ class _FileChain:
 
 
 def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Experiment:
-    flags = {
-        key: Node(text, "--gpu" if key == "gpus" else f"--{key.replace('_', '-')}")
-        for key, text in overrides.keys.items()
-    }
     merged: Layer = {}
-    for layer in (*layers, read_layer(flags, ".", problems)):
+    for layer in (*layers, read_layer(_as_nodes(overrides.keys), ".", problems)):
         _merge(merged, layer, problems)
     _add_sweep(merged, overrides, problems)
     for assignment in overrides.assignments:
@@ -236,6 +232,16 @@ def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Ex
     training_checks.check(experiment, problems)
     sizes.check(experiment, problems)
     return experiment
+
+
+def _as_nodes(flags: Mapping[str, str]) -> dict[str, Node]:
+    nodes, options = {}, {}
+    for key, text in flags.items():
+        if key.startswith("sbatch."):
+            options[key.removeprefix("sbatch.")] = Node(text, "--sbatch", plain=True)
+        else:
+            nodes[key] = Node(text, "--gpu" if key == "gpus" else f"--{key.replace('_', '-')}")
+    return nodes | ({"sbatch": Node(options, "--sbatch")} if options else {})
 
 
 def _without_bad_repos(experiment: Experiment, problems: Problems) -> Experiment:

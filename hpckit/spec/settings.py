@@ -16,7 +16,13 @@ class Setting(NamedTuple):
 
 Layer = dict[str, Setting]  # An entry of a mapping has a key like `vars.lr`, so layers merge entry by entry.
 
-MAPPINGS = ("vars", "env", "sbatch")
+_EXAMPLES = {
+    "vars": "lr: 3e-4",
+    "env": "WANDB_MODE: offline",
+    "sbatch": "mail-type: END",
+    "on_resume": "init_from: resume",
+}
+MAPPINGS = tuple(_EXAMPLES)
 _ALIASES = {"gpu": "gpus"}
 # What other tools call the same thing.
 _FOREIGN = {
@@ -31,6 +37,7 @@ _FOREIGN = {
     **dict.fromkeys(("signal", "signal_delay_s"), "warn"),
     **dict.fromkeys(("needs", "depends", "depends_on", "dependencies", "dependency"), "after"),
     **dict.fromkeys(("stages", "jobs", "pipeline"), "steps"),
+    **dict.fromkeys(("email", "mail", "notifications", "webhook"), "notify"),
     "queue": "partition",
     "environment": "env",
     "job_name": "name",
@@ -86,14 +93,13 @@ def _unknown_setting(key: str) -> str:
 
 def _read_mapping(key: str, node: Node, problems: Problems) -> Layer:
     layer: Layer = {}
-    example = {"vars": "lr: 3e-4", "env": "WANDB_MODE: offline", "sbatch": "mail-type: END"}[key]
-    for name, entry in mapping(node, example).items():
+    for name, entry in mapping(node, _EXAMPLES[key]).items():
         with problems.at(entry.where):
             if key == "sbatch":
                 name = sbatch_options.option_name(name)
                 value = sbatch_options.option_value(name, entry)
             else:
-                name = values.var_name(name) if key == "vars" else values.env_name(name)
+                name = values.env_name(name) if key == "env" else values.var_name(name)
                 value = values.text(entry)
             layer[f"{key}.{name}"] = Setting(value, entry.where)
     return layer

@@ -1,4 +1,4 @@
-"""The keys for long and distributed training: `launcher`, `procs`, `requeue` and `warn`."""
+"""The keys for long and distributed training: `launcher`, `procs`, `requeue`, `warn` and `recover`."""
 
 import re
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from hpckit.spec.yamltree import Node
 LAUNCHERS = ("torchrun", "deepspeed", "srun")
 SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "URG", "XCPU", "ALRM")
 MAX_PROCS = 1024
+MAX_RETRIES = 100
 LONGEST_WARNING = 65535  # seconds; Slurm's limit
 _OFF = ("false", "no", "off", "none")
 _ON = ("true", "yes", "on")
@@ -21,11 +22,20 @@ class Notice(NamedTuple):
     before: int  # seconds
     signal: str | None  # such as USR1
 
-    def as_typed(self) -> dict[str, str | None]:
-        return {"before": f"{self.before}s", "signal": self.signal}
+    def as_typed(self) -> dict[str, str | None] | bool:
+        return {"before": f"{self.before}s", "signal": self.signal} if self.before else False
+
+
+class Recover(NamedTuple):
+    hang: int | None = None  # seconds without progress. With None, the run's own rhythm decides.
+    retries: int = 3
+
+    def as_typed(self) -> dict[str, str | int | None]:
+        return {"hang": self.hang and f"{self.hang}s", "retries": self.retries}
 
 
 DEFAULT_WARNING = Notice(120, None)
+NO_WARNING = Notice(0, None)  # With `requeue`, the program is ended at the time limit.
 
 
 def launcher(node: Node) -> str | None:
@@ -55,9 +65,9 @@ def requeue(node: Node) -> int | None:
     return int(float(text)) or None
 
 
-def warn(node: Node) -> Notice | None:
+def warn(node: Node) -> Notice:
     if isinstance(node.value, str) and node.value.lower() in (*_ON, *_OFF):
-        return DEFAULT_WARNING if node.value.lower() in _ON else None
+        return DEFAULT_WARNING if node.value.lower() in _ON else NO_WARNING
     if not isinstance(node.value, dict):
         raise BadValue("write it like `warn: {before: 5m, signal: USR1}`. Either key may be left out.")
     for key in node.value.keys() - Notice._fields:
@@ -69,6 +79,26 @@ def warn(node: Node) -> Notice | None:
         _before(given["before"]) if "before" in given else DEFAULT_WARNING.before,
         _signal(given["signal"]) if "signal" in given else None,
     )
+
+
+def recover(node: Node) -> Recover | None:
+    if isinstance(node.value, str) and node.value.lower() in (*_ON, *_OFF):
+        return Recover() if node.value.lower() in _ON else None
+    if not isinstance(node.value, dict):
+        raise BadValue("write `recover: true`, or settings such as `recover: {hang: 30m, retries: 3}`.")
+    given = values.entries(node, Recover._fields, "recover")
+    retries = values.count(given["retries"]) if "retries" in given else Recover().retries
+    if retries > MAX_RETRIES:
+        raise BadValue(f"{retries} is over the limit of {MAX_RETRIES} retries.")
+    return Recover(_hang(values.line(given["hang"])) if "hang" in given else None, retries)
+
+
+def _hang(text: str) -> int:
+    if text.isdecimal() and text.strip("0"):
+        raise BadValue(f"a bare {text} could be seconds or minutes. Write `hang: {text}s` or `hang: {text}m`.")
+    if not (seconds := units.parse_duration(text)):
+        raise BadValue("`hang` is how long the program may show no progress. Write it like `hang: 30m`.")
+    return seconds
 
 
 def _before(text: str) -> int:

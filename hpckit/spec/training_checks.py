@@ -1,10 +1,10 @@
-"""Mistakes in the use of `launcher`, `requeue` and `warn` that show only after all layers are merged."""
+"""Mistakes in the use of the keys for long and distributed training that show only after all layers are merged."""
 
 import re
 
 from hpckit.spec import units
 from hpckit.spec.experiment import Experiment
-from hpckit.spec.problems import Problems
+from hpckit.spec.problems import Problems, did_you_mean
 from hpckit.spec.sbatch_options import CLASHES, clashes
 from hpckit.util.patterns import lazy_pattern
 
@@ -26,17 +26,34 @@ def check(experiment: Experiment, problems: Problems) -> None:
             experiment.where("sbatch.signal"),
             "this signal would not reach the program. Write it like `warn: {before: 5m, signal: USR1}` instead.",
         )
-    if not experiment.warning:
-        return
-    if experiment.requeue and str(experiment.sbatch.get("open-mode", "append")) != "append":
+    _check_on_resume(experiment, problems)
+    if experiment.may_restart and str(experiment.sbatch.get("open-mode", "append")) != "append":
         problems.add(experiment.where("sbatch.open-mode"), "a restart would erase the log. Remove `open-mode`.")
-    if experiment.time and experiment.warning.before >= experiment.time:
+    if experiment.time and experiment.warning and experiment.warning.before >= experiment.time:
         before, time = map(units.describe_duration, (experiment.warning.before, experiment.time))
         problems.add(
             experiment.where("warn") or experiment.where("requeue") or experiment.where("time"),
             f"the warning comes {before} before the limit, but the job has only {time}, so it would stop at once. "
             f"Ask for more time, or set `warn: {{before: {max(1, experiment.time // 4)}s}}`.",
         )
+
+
+def _check_on_resume(experiment: Experiment, problems: Problems) -> None:
+    used_earlier = experiment.variables_in("prepare", "build").union(
+        *(repo.var_names for repo in (*experiment.models, *experiment.datasets))
+    )
+    for name in experiment.on_resume:
+        where = experiment.where(f"on_resume.{name}")
+        if name not in experiment.vars:
+            guess = did_you_mean(name, experiment.vars)
+            fix = (
+                f"Did you mean {guess}?" if guess else "Declare it under `vars`, with its value for the first attempt."
+            )
+            problems.add(where, f"there is no var called {name}. {fix}")
+        elif experiment.sweep and name in experiment.sweep.names:
+            problems.add(where, f"{name} is swept, so a trial must keep its value. Use another var for resuming.")
+        elif name in used_earlier:
+            problems.add(where, f"{name} chooses what is prepared before the job. Use another var for resuming.")
 
 
 def _check_launcher(experiment: Experiment, problems: Problems) -> None:

@@ -63,6 +63,7 @@ class Manifest:
         self.refreshed = 0.0  # when the files on storage were last touched, to protect them from a purge
         self.copy_time = 0  # The job's copies get this mtime, so another one shows that the job has written the file.
         self.drops_pythonpath = False
+        self.may_see_warning = True  # False if nothing in the code looks for the stop file
         self.is_checked = True  # False under --no-check
 
     @classmethod

@@ -101,6 +101,8 @@ if __name__ == "sitecustomize":
     if "HPCKIT_RUN_TRACE" in os.environ:
         audit_hook = importlib.import_module("_hpckit_audit_hook")
         audit_hook.trace(os.environ["HPCKIT_RUN_TRACED"], os.environ["HPCKIT_RUN_TRACE"])
+    if "HPCKIT_RUN_STACKS" in os.environ:
+        importlib.import_module("_hpckit_stacks").enable()
     sys.meta_path.append(JobModuleFinder)
     run_shadowed_sitecustomize()
     if os.environ.get("HPCKIT_RUN_PROFILER"):

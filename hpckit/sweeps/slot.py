@@ -29,6 +29,7 @@ KILL_WAIT = 8  # seconds from TERM to KILL, which is less than the 10 that a can
 class Outcome(NamedTuple):
     state: str
     exit_code: int | None = None
+    reason: str | None = None
 
 
 class Slot:
@@ -56,6 +57,8 @@ class Slot:
         for name in (STOP_NAME, DONE_NAME):
             (trial.dir / name).unlink(missing_ok=True)
         own = {**variables, "HPCKIT_RUN_ID": trial.id, "HPCKIT_RUN_DIR": str(trial.dir)}
+        if starts_clean:
+            own["HPCKIT_RUN_ATTEMPT_OFFSET"] = str(-len(trial.events().restarted(is_waiting=True)))
         own |= {f"HPCKIT_RUN_VAR_{name}": self.experiment.vars[name] for name in trial.trials.spec.names}
         with open(trial.log, "a") as log:
             if not is_first:
@@ -87,7 +90,9 @@ class Slot:
             return True
         layout = trial.sweep.record["layout"]
         is_first_since_resume = trial.sweep.resumes and not trial.trials.entry(trial.number).get("interruptions")
-        return bool(is_first_since_resume and layout and not layout.get("starts_clean"))
+        if is_first_since_resume:
+            return bool(layout and not layout.get("starts_clean"))
+        return bool(self.experiment.recover or self.experiment.on_resume)
 
     def warn(self) -> None:
         if not self.is_warned and not self.ending and self.trial.events().get("start"):
@@ -121,6 +126,11 @@ class Slot:
         is_done = (self.trial.dir / DONE_NAME).exists()
         if self.ending and not (self.ending == RETRY and is_done):
             return Outcome(self.ending)
+        if self.trial.events().is_paused:  # `recover` has found a fault of the node.
+            return Outcome(RETRY)
+        unfinished = self.trial.events().get("unfinished")
+        if unfinished and unfinished.words[0] in ("Hang", "StartedOver"):
+            return Outcome(State.FAILED, reason=unfinished.words[0])
         if not self.is_warned and self.trial.events().get("warned"):  # The user has made the stop file.
             self.is_warned = self.is_own_limit = True
         if self.is_warned and (self.experiment.requeue or not self.is_own_limit) and not is_done:

@@ -66,7 +66,7 @@ class Worker:
         self._finder = DataFileFinder()
         self.gpus = shares.GpuWatch() if per_gpu(self.experiment) > 1 else None
         self.recorder = Recorder(self.trials, self.job)
-        self.is_terminated = self.has_run = False
+        self.is_terminated = self.has_run = self.has_faulty_node = False
         self._position = self._retries_seen = 0
         self._slow_tick_at = self._recovered_at = time.monotonic()
 
@@ -123,7 +123,7 @@ class Worker:
 
     def _has_time_for_a_trial(self) -> bool:
         """A trial with no time limit is assumed to need as long as the longest one so far."""
-        if self.is_terminated or self.job.is_preempted or (self.has_run and not self.is_shared):
+        if self.is_terminated or self.has_faulty_node or self.job.is_preempted or (self.has_run and not self.is_shared):
             return False
         needed = self.experiment.time or max(self._warning_seconds, self.journal.longest) + self._warning_seconds
         return not self.has_run or self.job.end - time.monotonic() >= needed
@@ -192,7 +192,11 @@ class Worker:
             job_left = math.inf  # The trial's own limit comes first, or at about the same time.
         # A trial that has had the whole job cannot get more time in another one.
         is_own_limit = trial_left <= job_left or slot.started - self.job.began < 10
-        needs_warning = warning and (is_preempted or trial_left <= warning.before or job_left <= self._warning_seconds)
+        needs_warning = (
+            warning
+            and warning.before
+            and (is_preempted or trial_left <= warning.before or job_left <= self._warning_seconds)
+        )
         if trial_left <= self._time_limit_margin() or job_left <= min(2 * KILL_WAIT, self._warning_seconds):
             slot.is_own_limit = is_own_limit
             is_final = is_own_limit and not self.experiment.requeue
@@ -249,7 +253,8 @@ class Worker:
         if self.is_terminated:
             self._enforce_time_limit(slot, time.monotonic(), self.job.is_preempted)
         self._check_rungs(slot, has_ended=True)
-        state, exit_code = slot.outcome()
+        state, exit_code, reason = slot.outcome()
+        self.has_faulty_node |= trial.events().is_paused
         self.journal.read()
         if self.trials.entry(trial.number)["worker"] != self.job.name:
             return  # Another worker thought that this one was dead, and has taken the trial.
@@ -267,7 +272,7 @@ class Worker:
         if self.gpus:
             peak = self.gpus.peaks.pop(slot.process.pid, None)
             facts |= {"gpu": slot.gpu, "gpu_peak": peak, "gpu_size": self.gpus.size}
-        self.recorder.end(trial.number, state, score, **facts)
+        self.recorder.end(trial.number, state, score, reason, **facts)
 
     def _recover_lost_trials(self) -> bool:
         """Recover the trials of dead workers, and return whether any trial is waiting now."""

@@ -56,8 +56,8 @@ hpckit_read_secret() {
 
 # HPCKIT_RESUME names the folder of a job that has ended, for this job to continue in.
 hpckit_resume_folder() {
-  if [[ $HPCKIT_RESUME ]]; then HPCKIT_RUN_DIR=$(CDPATH='' cd "$HPCKIT_RESUME" && pwd); fi
-  export HPCKIT_RUN_DIR
+  if [[ $HPCKIT_RESUME ]]; then HPCKIT_RUN_DIR=$(CDPATH='' cd "$HPCKIT_RESUME" && pwd) HPCKIT_ATTEMPT=2; fi
+  export HPCKIT_RUN_DIR HPCKIT_ATTEMPT=$((HPCKIT_ATTEMPT + SLURM_RESTART_COUNT))
 }
 
 # If a grid is larger than the site's MaxArraySize, submit it in parts, with --array and HPCKIT_FIRST_TRIAL.

@@ -12,7 +12,7 @@ hpckit_open_run() {
 # A run has exactly one job, even if sbatch was called twice for it.
 hpckit_exit_unless_first() {
   if [[ -w $hpckit_events && ! -e $HPCKIT_RUN_DIR/hpckit-job-$((hpckit_resumes + 1)).sh ]]; then
-    if ((${hpckit_restarts:-0} && SLURM_RESTART_COUNT)); then return; fi
+    if (((hpckit_restarts || hpckit_retries) && SLURM_RESTART_COUNT)); then return; fi
     if ! grep -q ' start ' "$hpckit_events" && { ((hpckit_resumes)) || mkdir "$HPCKIT_RUN_DIR/hpckit-copy"; }; then return; fi
   fi
   echo "hpckit: $HPCKIT_RUN_ID was withdrawn or resumed, has started before, or is on storage that this node cannot write." >&2
@@ -26,11 +26,15 @@ hpckit_announce_resume() { echo "hpckit: resumed, on ${SLURM_JOB_NODELIST:-$HOST
 # The whole group is waited for, because a wrapper script dies at once while its program may still be saving.
 hpckit_run_unwarned() {
   hpckit_note_start
+  hpckit_count_attempt
   set -m
-  hpckit_start </dev/null &
+  HPCKIT_ATTEMPT=$hpckit_attempt hpckit_start </dev/null &
+  hpckit_pid=$!
   set +m
-  trap 'hpckit_note signal TERM; kill -TERM -- "-$!"; while kill -0 -- "-$!" 2>/dev/null; do sleep 0.2; done' TERM
-  wait "$!"
+  trap 'hpckit_note signal TERM; hpckit_ending=1; kill -TERM -- "-$hpckit_pid"
+    while kill -0 -- "-$hpckit_pid" 2>/dev/null; do sleep 0.2; done' TERM
+  hpckit_start_monitor
+  wait "$hpckit_pid" 2>/dev/null
   hpckit_status=$?
   # A TERM for the whole job may reach this shell last.
   if ((hpckit_status == 143)) && ! tail -n 1 "$hpckit_events" | grep -q ' signal '; then sleep 0.5; fi
@@ -133,4 +137,25 @@ hpckit_push_results() {
 hpckit_close_run() {
   if [[ $hpckit_secrets_file && ! $hpckit_is_trial ]]; then rm -f "$hpckit_secrets_file"; fi
   hpckit_files tidy &>/dev/null
+}
+
+# With `set -e`, a line of `setup` that fails ends the job without a word. This names the line, but not its text, which
+# may hold a secret. It must be on the line before `setup`.
+hpckit_name_failing_line() {
+  hpckit_setup_start=${BASH_LINENO[0]} hpckit_setup_shell=$BASHPID
+  set -E
+  trap 'hpckit_report_failing_line "$?"' ERR
+}
+
+# shellcheck disable=SC2317,SC2329 # A trap calls it.
+hpckit_report_failing_line() {
+  local depth=1
+  if [[ $- != *e* || $BASHPID != "$hpckit_setup_shell" ]]; then return 0; fi
+  while [[ ${FUNCNAME[depth]:-hpckit_experiment} != hpckit_experiment ]]; do depth=$((depth + 1)); done
+  echo "hpckit: line $((BASH_LINENO[depth - 1] - hpckit_setup_start)) of \`setup\` failed with code $1, and \`set -e\` has ended the job." >&2
+  trap - ERR
+}
+
+hpckit_end_setup() {
+  if [[ $(trap -p ERR) == *hpckit_report_failing_line* ]]; then trap - ERR; set +E; fi
 }

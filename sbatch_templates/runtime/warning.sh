@@ -3,6 +3,9 @@
 
 # Slurm restarts a job by itself after preemption or a node failure, whatever the script has decided.
 hpckit_exit_if_restart_is_needless() {
+  if ((hpckit_restarts && hpckit_retries)); then # `recover` has its own restarts.
+    hpckit_restarts=$((hpckit_restarts + $(grep -c '^[0-9]* avoid ' "$hpckit_events")))
+  fi
   if ((!SLURM_RESTART_COUNT)); then
     if [[ ! $hpckit_events ]]; then rm -f "$HPCKIT_DONE_FILE"; fi # It may be left from the job that this one resumes.
   elif [[ $hpckit_events ]] && grep -q " finished $SLURM_JOB_ID$" "$hpckit_events"; then
@@ -13,15 +16,15 @@ hpckit_exit_if_restart_is_needless() {
     hpckit_note_start
     hpckit_note exit 0
     exit 0
-  elif ((SLURM_RESTART_COUNT > hpckit_restarts)); then
+  elif ((SLURM_RESTART_COUNT > ${hpckit_restarts:-$hpckit_retries})); then
     hpckit_note_requeue_limit "Slurm restarted the job, but"
     exit 75
   fi
 }
 
 hpckit_note_requeue_limit() {
-  local restarts="$hpckit_restarts restarts are"
-  if ((hpckit_restarts == 1)); then restarts="1 restart is"; fi
+  local restarts="${hpckit_restarts:-$hpckit_retries} restarts are"
+  if [[ $restarts == "1 "* ]]; then restarts="1 restart is"; fi
   echo "hpckit: $1 its $restarts used up."
   hpckit_note unfinished RequeueLimit
 }
@@ -34,13 +37,15 @@ hpckit_run_warned() {
   trap 'hpckit_ending=1' TERM INT
   rm -f "$HPCKIT_STOP_FILE"
   hpckit_note_start
-  if [[ $hpckit_restarts ]]; then
+  if [[ $hpckit_restarts && ! $hpckit_retries ]]; then
     echo "hpckit: attempt $((SLURM_RESTART_COUNT + 1)) of at most $((hpckit_restarts + 1)), on ${SLURM_JOB_NODELIST:-$HOSTNAME}."
   fi
+  if [[ $hpckit_events ]]; then hpckit_count_attempt; fi
   set -m
-  hpckit_start </dev/null &
+  HPCKIT_ATTEMPT=${hpckit_attempt:-$HPCKIT_ATTEMPT} hpckit_start </dev/null &
   hpckit_pid=$! hpckit_alive=$! hpckit_sentinel=''
   set +m
+  if [[ $hpckit_events ]]; then hpckit_start_monitor; fi
   if [[ ! $hpckit_is_trial ]]; then hpckit_start_sentinel; fi
   while [[ ! $hpckit_ending ]] && kill -0 -- "$hpckit_alive" 2>/dev/null; do
     if [[ $hpckit_sentinel ]] && ! kill -0 "$hpckit_sentinel" 2>/dev/null; then

@@ -3,7 +3,7 @@
 
 # $1 is how many jobs the sweep's earlier arrays have. A worker that is killed is started again, and continues its trials.
 hpckit_run_worker() {
-  local hpckit_status hpckit_delay
+  local hpckit_status
   if ! grep -q ' start ' "$hpckit_events"; then
     hpckit_note start "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" "${SLURM_JOB_NODELIST:-$HOSTNAME}"
   fi
@@ -19,10 +19,7 @@ hpckit_run_worker() {
   if [[ ! $SLURM_CLUSTER_NAME ]]; then
     hpckit_note exit "$hpckit_status"
   elif ((hpckit_status == 75)) && [[ ! $hpckit_ending ]]; then # There is work left, and no time for it.
-    for hpckit_delay in 1 4 15 30; do
-      scontrol requeue incomplete "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" && break
-      sleep "$hpckit_delay"
-    done
+    hpckit_requeue_without_faulty_nodes
   fi
   exit "$hpckit_status"
 }

@@ -60,11 +60,11 @@ class DstackBackend(RentingBackend):
 
     def check(self, request: JobRequest, problems: Problems) -> JobRequest:
         experiment = request.experiment
-        is_plain_torchrun = experiment.launcher == "torchrun" and not experiment.sweep and not experiment.requeue
+        is_plain_torchrun = experiment.launcher == "torchrun" and not (experiment.sweep or experiment.may_restart)
         if (experiment.nodes or 1) > 1 and not is_plain_torchrun:
             problems.add(
                 request.where("nodes"),
-                "on dstack, several nodes need `launcher: torchrun`, and no sweep or `requeue`.",
+                "on dstack, several nodes need `launcher: torchrun`, and no sweep, `requeue` or `recover`.",
             )
         return super().check(request, problems)
 

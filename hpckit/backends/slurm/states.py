@@ -166,7 +166,7 @@ def status_from_events(run: Run, is_forgotten: bool) -> Status:
         return events.status(State.RUNNING if events.get("start") else State.PENDING)
     if (events.exit_code == 0 and not events.get("signal")) or events.is_paused or events.get("unfinished"):
         return events.status()
-    if run.experiment.requeue and events.exit_code is None and not is_forgotten:  # Slurm may have requeued it
+    if run.experiment.may_restart and events.exit_code is None and not is_forgotten:  # Slurm may have requeued it
         return events.status()
     job_id = events.tasks[0].job_id if events.tasks else str(run.job_id)
     return events.status(jobs.state_in_log("\n".join(map(last_text, run.logs()[:2])), job_id))

@@ -55,6 +55,9 @@ def plan_rerun(
         _refuse_if_not_resumable(run, config, experiment.partition)
         problems.raise_if_any()
         experiment = _with_earlier_trials(experiment, run, may_grow=resume)
+        assigned = {assignment.partition("=")[0] for assignment in overrides.assignments}  # A flag comes first.
+        on_resume = {name: value for name, value in experiment.on_resume.items() if name not in assigned}
+        experiment = replace(experiment, on_resume=on_resume)
     if continues and experiment.sweep:
         from hpckit.core.submit.sweeps import to_repeat
 

@@ -263,7 +263,7 @@ def record_inherited(plan: Plan, environment: Mapping[str, str]) -> Inherited:
     names = inherited_names(plan.request.experiment, plan.manifest)
     if plan.request.site.secrets == "file":  # such a site may drop variables, so a rerun compares them and sets none
         return Inherited(values={}, sums=variables.checksums(environment, names))
-    return variables.record_inherited(environment, names, plan.secrets.values())
+    return variables.record_inherited(environment, names, [*plan.secrets.values(), *plan.urls])
 
 
 def point_out_lost_variables(plan: Plan, lost: Iterable[str], progress: Progress) -> None:

@@ -65,6 +65,10 @@ def submit(
             run = _submit(plan._replace(identity=identity), interrupted, progress)
             if is_newest and not run.pipeline_id:
                 mark_newest(plan.store, run)
+            if plan.recipients and not plan.pipeline_id:
+                from hpckit.core.submit.notifier import start_notifier
+
+                start_notifier(run, [plan])
             on_submitted(run)
 
 
@@ -229,7 +233,7 @@ def _scripts(plan: Plan, folder: Path, create: bool) -> dict[str, str]:
     request, manifest = plan.request, plan.manifest
     experiment, source, site, kind = request.experiment, request.source, request.site, request.kind
     checks_dependencies = not all(dependency.is_settled for dependency in request.dependencies)
-    needs_hpckit = experiment.results or isinstance(kind, Sweep) or checks_dependencies
+    needs_hpckit = experiment.results or experiment.recover or isinstance(kind, Sweep) or checks_dependencies
     paths = RunPaths(
         id=folder.name,
         dir=folder,
@@ -244,6 +248,9 @@ def _scripts(plan: Plan, folder: Path, create: bool) -> dict[str, str]:
         secrets=secrets_file(folder) if _secrets_need_a_file(plan) else None,
         resumes=plan.resumed.resumes + 1 if plan.resumed else 0,
         has_started=bool(plan.resumed and plan.resumed.has_started),
+        earlier_attempts=_earlier_attempts(plan),
+        guards_files_since=manifest.copy_time + 1 if manifest and plan.options.check else None,
+        may_see_warning=not manifest or manifest.may_see_warning,
         profiler=plan.options.profiler,
         program=program_archive(plan.store.root, create) if needs_hpckit else None,
         asset_paths=asset_paths(plan.store.root, plan.assets) if plan.assets else None,
@@ -256,6 +263,14 @@ def _scripts(plan: Plan, folder: Path, create: bool) -> dict[str, str]:
 
         paths = paths._replace(mounts=mounts_for(plan.store.root, manifest))
     return kind.scripts(experiment, source, site, paths)
+
+
+def _earlier_attempts(plan: Plan) -> int:
+    """A sweep's trials count their own."""
+    run = plan.resumed or plan.continued
+    if not (run and run.outcome and run.has_started) or run.is_sweep:
+        return 0
+    return max(1, len(run.attempts(run.outcome))) + bool(plan.resumed and run.record.get("continues"))
 
 
 def _secrets_need_a_file(plan: Plan) -> bool:

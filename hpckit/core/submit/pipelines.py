@@ -20,6 +20,7 @@ from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.spec.config import Config
 from hpckit.spec.experiment import BEST_SUFFIX, Experiment
+from hpckit.spec.notify import Notify
 from hpckit.spec.problems import Problems, did_you_mean, shown
 from hpckit.spec.units import listed
 from hpckit.util.permissions import close_like
@@ -139,7 +140,7 @@ def queue_pipeline(
 ) -> None:
     """The pipeline's record comes first and lists all steps. If this process is killed, `ps` finds what is missing."""
     _check_same_code(plans)
-    pipeline = _create(plans[0])
+    pipeline = _create(plans[0], next(filter(None, (plan.request.experiment.notify for plan in plans)), None))
     ids = {f".{plan.request.step}": f"{pipeline.id}.{plan.request.step}" for plan in plans}
     try:
         for plan in plans:
@@ -158,6 +159,10 @@ def queue_pipeline(
             pipeline.save()
         if own_steps(pipeline):
             jobs.mark_newest(plans[0].store, pipeline)
+            if any(plan.recipients for plan in plans):
+                from hpckit.core.submit.notifier import start_notifier
+
+                start_notifier(pipeline, list(plans))
             on_created(pipeline)
         else:
             shutil.rmtree(pipeline.dir, ignore_errors=True)
@@ -173,7 +178,7 @@ def _check_same_code(plans: Sequence[Plan]) -> None:
                 raise InputError(f"{path} changed while the steps were frozen, so they would differ. Submit again.")
 
 
-def _create(first: Plan) -> Run:
+def _create(first: Plan, notify: Notify | None) -> Run:
     request, store = first.request.pipeline, first.store
     assert request
     folder = store.claim(request.name)
@@ -183,7 +188,7 @@ def _create(first: Plan) -> Run:
     }
     record = jobs.new_record(first._replace(identity=(str(uuid.uuid4()), time.time())))
     record.update({"name": request.name, "steps": steps, "submitting": True, "rerun_of": request.rerun_of})
-    record["experiment"] = Experiment(request.name, "").to_json()
+    record["experiment"] = Experiment(request.name, "", notify=notify).to_json()
     record.update({"code": None, "layout": None, "choices": {}, "inherited": None, "provisions": None})
     pipeline = Run(folder, record, store.caller)
     if pipeline.source.file:

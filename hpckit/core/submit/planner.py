@@ -109,6 +109,7 @@ class Planner:
         secrets: dict[str, str] = {}
         for plan in plans:
             secrets |= {**plan.secrets, **plan.backend.private_keys(plan.request.source)}
+            secrets |= {f"URL {number} of `notify`": url for number, url in enumerate(plan.urls, 1)}
         for index in sorted(to_freeze, key=lambda index: index in projects):  # those with a `prepare` come first
             maker = makers[index]
             with maker.make_and_hold() if maker else nullcontext() as assets:
@@ -173,8 +174,13 @@ class Planner:
             registry.check_partition(self.config, request.experiment.partition)
         if Feature.AFTER in backend.features:
             self._check_queue_of_dependencies(request, backend)
-        request = backend.check(request, problems)
         plan = Plan(self.store, request, self.options, backend, secrets)
+        if request.experiment.notify:
+            from hpckit.core.submit.notifier import with_recipients
+
+            plan = with_recipients(plan, self.config, problems, self.progress)
+        request = backend.check(plan.request, problems)
+        plan = plan._replace(request=request)
         if self.options.check:
             check_files(request._replace(experiment=backend.experiment_to_run(plan)), is_frozen, problems)
         setup.check_experiment(plan)

@@ -53,7 +53,7 @@ def request_again(run: Run, overrides: Overrides, config: Config, problems: Prob
     lasting = ("--after", "--parallel") if run.is_sweep else ("--after",)
     all_flags = Overrides(
         {**earlier.get("flags", {}), **overrides.keys},
-        [*earlier.get("assignments", []), *overrides.assignments],
+        [*earlier.get("assignments", []), *_values_of_trial(run), *overrides.assignments],
         [*earlier.get("sweeps", []), *overrides.sweeps] if run.is_sweep else overrides.sweeps,
         overrides.parallel,
         {flag: values for flag, values in earlier.get("options", {}).items() if flag in lasting},
@@ -68,6 +68,14 @@ def request_again(run: Run, overrides: Overrides, config: Config, problems: Prob
         raise InputError(f"{run.id} uses `{min(unknown)}`, which this version of hpckit does not know. Upgrade it.")
     experiment = replace(run.experiment, results=(run.sweep or run).experiment.results)  # a trial has its sweep's
     return JobRequest(load.apply(experiment, overrides, problems), run.source, site, all_flags)
+
+
+def _values_of_trial(run: Run) -> list[str]:
+    """With these, a submit of the sweep's file runs only this trial."""
+    sweep = run.sweep.experiment.sweep if run.sweep else None
+    return (
+        [f"{name}={run.experiment.vars[name]}" for name in sweep.names if name in run.experiment.vars] if sweep else []
+    )
 
 
 def _load_script(
