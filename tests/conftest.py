@@ -15,6 +15,7 @@ pytest.register_assert_rewrite("support")
 from support import images  # noqa: E402
 from support.laptop import Laptop  # noqa: E402
 from support.minicluster import MiniCluster, free_ports  # noqa: E402
+from support.notices import Inbox  # noqa: E402
 from support.server import Server  # noqa: E402
 from support.site import CLUSTER, SLURM_CONF, Site, need  # noqa: E402
 
@@ -174,3 +175,10 @@ def server():
     server = Server()
     yield server
     server.close()
+
+
+@pytest.fixture
+def inbox():
+    inbox = Inbox()
+    yield inbox
+    inbox.close()

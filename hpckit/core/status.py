@@ -284,9 +284,7 @@ def with_cause(run: Run, status: Status) -> Status:
     # Only the class is stored. The rest of an error may hold anything, a secret too.
     error = None
     if explanation.cause == "exception":
-        named = re.search(
-            r": (?:\w+\.)*(\w+(?:Error|Exception|Interrupt|Exit|Iteration|Warning)|[A-Z]\w*(?=:|$))",
-            explanation.message,
-        )
+        quoted = (line for line in explanation.excerpt if f": {line}" in explanation.message)
+        named = re.match(r"(?:\w+\.)*(\w+)(:|$)", next(quoted, ""))
         error = named[1] if named else None
     return status._replace(cause=explanation.cause, error=error)

@@ -20,6 +20,7 @@ from hpckit.slurm.partitions import Partition
 from hpckit.spec.experiment import BEST_SUFFIX
 from hpckit.spec.states import State
 from hpckit.spec.units import describe_duration, plural
+from hpckit.standalone.progress import before_time_limit
 
 _MAX_EXCERPT_LINES = 14
 _CANNOT_OPEN_LOG_SIGNAL = 53  # Slurm reports this signal when it cannot open the job's log.
@@ -66,6 +67,7 @@ def read_logs(subject: Subject) -> str:
 
 def _after_silence(subject: Subject, log: str, cluster: Cluster | None) -> Explanation | None:
     """Explain a job that was ended from outside, if it had stopped working before that."""
+    log = before_time_limit(log)
     failure = find_failure(log, None)
     if failure.is_fatal_error:
         explanation = _from_log(subject._replace(job=subject.job._replace(elapsed=None)), failure, cluster)

@@ -239,7 +239,9 @@ def _known_error(subject: Subject, failure: Failure) -> Remedy | None:
     if not signature or (signature.cause == Cause.EXCEPTION and not failure.error):
         return None
     node = (
-        node_of_failure(failure, subject.job.nodes, run.experiment if run else None) if signature.fault == Fault.NODE else None
+        node_of_failure(failure, subject.job.nodes, run.experiment if run else None)
+        if signature.fault == Fault.NODE
+        else None
     )
     name = failure.detail or ("(conda)" if signature.cause == Cause.ENVIRONMENT_NOT_FOUND else "")
     words = {

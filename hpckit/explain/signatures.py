@@ -138,7 +138,8 @@ SIGNATURES = (
     Signature(
         Cause.SHARED_CACHE,
         Fault.PROGRAM,
-        r"(?:No such file or directory|Stale file handle|Directory not empty).*(\.triton|torchinductor|torch_extensions)",
+        r"(?:No such file or directory|Stale file handle|Directory not empty)"
+        r".*(\.triton|torchinductor|torch_extensions)",
         "its processes got in each other's way in {name}, a cache of compiled code that the nodes share.",
         "give each node its own cache, with `env: {{TRITON_CACHE_DIR: /tmp/triton-$SLURM_JOB_ID, "
         "TORCHINDUCTOR_CACHE_DIR: /tmp/inductor-$SLURM_JOB_ID}}`, then: {submit}",
@@ -185,7 +186,8 @@ SIGNATURES = (
         Cause.FILE_NOT_FOUND,
         Fault.PROGRAM,
         r"can't open file '(.+)'|No such file or directory: '(.+?)'(?: -> |\s*$)"
-        r"|(?<!\S)'?(?!(?:[Cc]ause|by|[Ee]rror):)([^\s:']{1,200})'?(?: for reading)?: No such file or directory(?! \(os)",
+        r"|(?<!\S)'?(?!(?:[Cc]ause|by|[Ee]rror):)([^\s:']{1,200})'?(?: for reading)?"
+        r": No such file or directory(?! \(os)",
         "there is no file {name}.",
         "correct the path, then: {submit}",
     ),

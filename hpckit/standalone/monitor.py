@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from typing import Any
 
     from hpckit.standalone import silence
-    from hpckit.standalone.progress import PROGRESS_NAME, LogProgress, has_started_over
+    from hpckit.standalone.progress import PROGRESS_NAME, LogProgress, before_time_limit, has_started_over
 else:
     import _hpckit_silence as silence
-    from _hpckit_progress import PROGRESS_NAME, LogProgress, has_started_over
+    from _hpckit_progress import PROGRESS_NAME, LogProgress, before_time_limit, has_started_over
 
 HAS_HUNG, STARTED_OVER, HAS_FINISHED = 10, 11, 12  # exit codes, which runtime/monitor.sh knows too
 STACKS_NAME = "hpckit-stacks-{attempt}.txt"
@@ -74,7 +74,8 @@ class Monitor:
         self.first_step_time: float | None = None
         self.activity: silence.Activity | None = None
         self.next_look = 0.0
-        self.is_stalled = self.is_silence_noted = self.must_end = False
+        self.slept = 0.0  # This is the clock for the lines, so that a look at the ranks is no pause between them.
+        self.is_stalled = self.is_silence_noted = self.must_end = self.is_at_time_limit = False
         self.saved_at = time.time()
 
     def watch(self) -> int:
@@ -85,7 +86,7 @@ class Monitor:
             if self._has_started_over():
                 self._kill("the program has started again from its first step, so it is ended before it saves.")
                 return STARTED_OVER
-            if is_last:
+            if is_last or self.is_at_time_limit:
                 break
             if self._has_hung() and "recovers" in self.settings:
                 self._kill(f"the program has made no progress for {self._silence():.0f} seconds. {self.notes['ranks']}")
@@ -100,6 +101,8 @@ class Monitor:
         """While a resumed program starts, each moment counts. Later, the log is read less and less often."""
         age = time.time() - self.rhythm.began
         seconds = 0.1 if self.earlier and age < SILENT_START else min(1 + age / 600, 5, self.rhythm.limit / 8)
+        self.slept += seconds
+        self.progress.precision = max(self.progress.precision, 2 * seconds)
         deadline = time.monotonic() + seconds
         while not self.must_end and time.monotonic() < deadline and _is_alive(self.group):
             time.sleep(0.1 if "restarts" in self.settings else 0.5)
@@ -115,10 +118,12 @@ class Monitor:
             blocks = [_read_part(log, self.offset, min(most, size - self.offset))]
             if size > self.offset + most:
                 blocks.append(_read_part(log, size - _READ_AT_ONCE, _READ_AT_ONCE).partition("\n")[2])
-        self.offset, is_progress = size, self.progress.read(blocks[0], now)
+        if any(block != before_time_limit(block) for block in blocks):
+            blocks, self.is_at_time_limit = [before_time_limit(blocks[0])], True
+        self.offset, is_progress = size, self.progress.read(blocks[0], self.slept)
         for block in blocks[1:]:
             self.progress.skip()
-            is_progress = self.progress.read(block, now) or is_progress
+            is_progress = self.progress.read(block, self.slept) or is_progress
         if not is_progress:
             return
         self.outputs += 1

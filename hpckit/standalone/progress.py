@@ -11,6 +11,7 @@ _MOST_KINDS = 2000  # of lines that are remembered
 _LONGEST_LINE = 1000
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08]")
 _RANK = re.compile(r"(?: *([0-9]+): )?(?:\[(?:rank|default)([0-9]+)\]: ?)*")
+_TIME_LIMIT = re.compile(r"\*\*\* (JOB|STEP) .{0,200} DUE TO TIME LIMIT|hpckit: the time limit is reached")
 _NOT_THE_PROGRAMS = re.compile(r"hpckit: |slurmstepd|srun: |\[[^]]*\] error: \*\*\*")
 _COUNTER = re.compile(
     r"(?<![a-z/_-])((?:global_|train[_/]|total_|num_|env_)?(?:(?:time)?steps?|iter(?:ation)?|itr?|updates?|frames?|ep"
@@ -70,12 +71,12 @@ class _Repeated:
         self.text, self.first_time, self.last_time, self.steps = text, now, now, steps
         self.count, self.longest_pause, self.has_come_between_steps = 1, 0.0, False
 
-    def shows_progress(self, text: str, now: float, steps: int) -> bool:
+    def shows_progress(self, text: str, now: float, steps: int, precision: float) -> bool:
         """A heartbeat comes at its own even pace, also while steps are made. An evaluation's lines come in bursts."""
         self.count += 1
         self.longest_pause = max(self.longest_pause, now - self.last_time)
         self.has_come_between_steps = self.has_come_between_steps or steps != self.steps
-        is_even = self.longest_pause <= 1 + 2 * (now - self.first_time) / (self.count - 1)
+        is_even = self.longest_pause <= precision + 2 * (now - self.first_time) / (self.count - 1)
         is_the_same, self.text, self.last_time, self.steps = text == self.text, text, now, steps
         return not is_the_same and not (is_even and self.has_come_between_steps)
 
@@ -88,6 +89,7 @@ class LogProgress:
         self.steps = 0  # how often a counter has changed
         self.last_line = ""  # that showed progress
         self.has_saved = self.has_resumed = False
+        self.precision = 1.0  # seconds by which the time of a line may be off
         self._by_rank: dict[tuple[str, str], list[int]] = {}
         self._repeated: dict[str, _Repeated] = {}
         self._rest = ""
@@ -165,7 +167,13 @@ class LogProgress:
             self._repeated[kind] = _Repeated(timeless, now, self.steps)
             return True
         # In a program that shows no steps, any output may be a step.
-        return self._repeated[kind].shows_progress(timeless, now, self.steps) or not self.steps
+        return self._repeated[kind].shows_progress(timeless, now, self.steps, self.precision) or not self.steps
+
+
+def before_time_limit(text: str) -> str:
+    """Returns the lines that were written before the scheduler's TERM. The later ones only answer that."""
+    found = _TIME_LIMIT.search(text)
+    return text[: text.rfind("\n", 0, found.start()) + 1] if found else text
 
 
 def has_started_over(earlier: LogProgress, attempt: LogProgress) -> "bool | None":

@@ -26,6 +26,25 @@ GATED = """
     os.path.exists = exists
     runpy.run_path("train.py", run_name="__main__")
 """
+# A rank on the second node is stopped in the first attempt, and finds its GPU broken in the second. The third waits.
+FAULTY = """
+    import os, runpy, signal, time
+    import checkpoints
+    real_resume, real_exists, progress = checkpoints.resume, os.path.exists, []
+    checkpoints.resume = lambda *args: progress.append(real_resume(*args)) or progress[0]
+    def exists(path):
+        moment = path == os.environ["HPCKIT_STOP_FILE"] and (os.environ["HPCKIT_ATTEMPT"], progress[0].step)
+        if moment == ("1", 12) and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if moment == ("2", 23) and os.environ["RANK"] == "1":
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        while moment == ("3", 34) and not real_exists(path):
+            print("at the gate, step", time.time_ns())
+            time.sleep(1)
+        return real_exists(path)
+    os.path.exists = exists
+    runpy.run_path("train.py", run_name="__main__")
+"""
 
 
 def set_up(site):

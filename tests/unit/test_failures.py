@@ -76,3 +76,76 @@ def test_slurms_own_lines_are_no_sign_that_the_program_went_on(start):
 def test_progress_bars_and_escapes_stay_out():
     failure = find_failure("10%\r20%" + traceback("\x1b[1;35mValueError\x1b[0m: \x1b]0;title\x07bad\x00"), 1)
     assert failure.error == "ValueError: bad"
+
+
+FOOTER = """
+E1231 10:00:00.000 7 torch/distributed/elastic/multiprocessing/api.py:869] failed (exitcode: {0}) local_rank: 1
+{1}============
+Root Cause (first observed failure):
+[0]:
+  host      : gpu-002.cluster
+  rank      : 3 (local_rank: 1)
+  exitcode  : {0} (pid: 12)
+"""
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\nCUDA kernel errors might be reported later."
+WORKER = "RuntimeError: DataLoader worker (pid 5) exited unexpectedly"
+BUS = "RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error. They may be out of shared memory."
+NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: x.cpp:1, internal error\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "fault"),
+    [
+        (traceback(ECC), "node_fault", "node"),
+        (traceback(ECC, "[rank1]: ") + NCCL + LAUNCHER, "node_fault", "node"),
+        ("Unable to determine the device handle for GPU0: Unknown Error\n", "node_fault", "node"),
+        ("NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n", "node_fault", "node"),
+        (traceback(ECC) + "loss 1\n" * 50 + traceback("KeyError: 1"), None, "program"),
+        (traceback("RuntimeError: CUDA error: device-side assert triggered"), None, "program"),
+        (traceback("RuntimeError: CUDA error: an illegal memory access was encountered"), None, "unclear"),
+        (chain(BUS, WORKER), "shared_memory", "program"),
+        (
+            traceback(NCCL_ERROR + "Bootstrap : no socket interface found") + FOOTER.format(1, LAUNCHER),
+            "network",
+            "program",
+        ),
+        ("a:1:2 [0] NCCL WARN NET/IB : Got completion with error 12\n" + traceback(NCCL_ERROR), "network", "unclear"),
+        (traceback("RuntimeError: No CUDA GPUs are available"), "no_gpu", "unclear"),
+        (traceback("RuntimeError: CUDA error: no kernel image is available for execution"), "wrong_build", "program"),
+        (
+            traceback("FileNotFoundError: [Errno 2] No such file or directory: '/h/.triton/k.tmp' -> '/h/.triton/k'"),
+            "shared_cache",
+            "program",
+        ),
+        ("error: Failed to read `uv.lock`\n  cause: No such file or directory (os error 2)\n", None, "unclear"),
+        (traceback("ValueError: Can't find a valid checkpoint at out/checkpoint-30"), "damaged_checkpoint", "program"),
+        (traceback("RuntimeError: Caught an error:\n  OSError: No space left on device"), "disk_full", "unclear"),
+        (
+            "╭─── Traceback (most recent call last) ───╮\n│ t.py:1 │\n╰───╯\nOutOfMemoryError: CUDA out of memory\n",
+            "cuda_out_of_memory",
+            "program",
+        ),
+        (
+            traceback("ModuleNotFoundError: No module named 'a'", "2026-01-01 10:00:00 ERROR "),
+            "module_not_found",
+            "program",
+        ),
+        ("terminate called after throwing an instance of 'std::bad_alloc'\n", "out_of_memory", "program"),
+    ],
+    ids=range(19),
+)
+def test_the_first_cause_and_whose_fault_it_is(log, cause, fault):
+    failure = find_failure(log, 1)
+    assert (failure.cause, failure.fault.value) == (cause, fault)
+
+
+@pytest.mark.parametrize("number", [9, 11])
+def test_a_footer_gives_the_signal_and_the_rank(number):
+    failure = find_failure("step 1\n" + FOOTER.format(-number, LAUNCHER), 1)
+    assert (failure.signal, failure.rank, failure.host, failure.error) == (number, "3", "gpu-002.cluster", None)
+
+
+def test_an_error_is_fatal_only_if_nothing_came_after_it():
+    assert find_failure("step 1\n" + traceback("KeyError: 1"), None).is_fatal_error
+    assert not find_failure(traceback("KeyError: 1") + "step 2\n" * 12, None).is_fatal_error
+    assert not find_failure("Exception in thread Thread-1:\n" + traceback("KeyError: 1"), None).is_fatal_error
