@@ -96,6 +96,25 @@ def test_it_learns_on_two_nodes_and_ends_the_same_if_warned_and_preempted(slurm,
     assert model == same
 
 
+def test_it_ends_the_same_after_a_stopped_rank_a_faulty_gpu_and_a_preemption(slurm):
+    """The partition has only these two nodes, so the job has nowhere else to go after the fault."""
+    set_up(slurm)
+    slurm.write({"two.yaml": "extends: exp.yaml\nnodes: 2\nprocs: 1", "faulty.py": FAULTY})
+    broken = f"extends: two.yaml\nrun: python faulty.py\nmem: {MOST_OF_A_NODE}\nrecover: {{hang: 20s}}"
+    slurm.write({"broken.yaml": broken})
+    settings = flags(CHECKPOINT_EVERY=10, TRAIN_LOG_EVERY=1)
+    unbroken = slurm.finish("two.yaml", "-p", "a800", *settings)
+    with preemptible(slurm) as preempt:
+        run = slurm.submit("broken.yaml", "-p", "scavenge", *settings)
+        slurm.logged(run, "Resumed at step 10")
+        slurm.logged(run, "at the gate")
+        preempt(run)
+        run = slurm.completed(run)
+    assert [attempt["cause"] for attempt in run["attempts"]] == ["hang", "node_fault", "preempted", None]
+    assert "Rank 1 on gpu-002 is stopped." in run["text"]
+    assert values(run["text"], "val_loss")[-1] == values(unbroken["text"], "val_loss")[-1]
+
+
 @pytest.mark.parametrize("stage", [1, 2])
 def test_the_other_zero_stages_learn(local, stage):
     set_up(local)

@@ -129,7 +129,7 @@ def test_requirements_that_include_themselves(tmp_path):
         ("-e 'libs/my pkg'", ("libs/my pkg", "", True)),
         ("-e file:libs/pkg#egg=pkg[a]", ("libs/pkg", "[a]", True)),
         ("pkg[a] @ file://ROOT/libs/my%20pkg", ("libs/my pkg", "[a]", False)),
-        (".[dev]", (".", "[dev]", True)),
+        (".[dev]", (".", "[dev]", False)),
         ("wheels/b.whl", ("wheels/b.whl", "", False)),
         ("libs", None),
         ("x @ https://example.org/x.whl", None),
@@ -146,5 +146,6 @@ def test_local_packages_in_requirements(tmp_path, line, local):
     (file := tmp_path / "requirements/a.txt").write_text(line.replace("ROOT", str(tmp_path)))
     asked = read_requirements(file, [file.parent, tmp_path])
     found = [(str(package.path.relative_to(tmp_path)), package.extras, package.is_editable) for package in asked.local]
-    assert (found, asked.lines) == (([local], []) if local else ([], [line]))
+    for_pip = line.replace("--find-links wheels/", "--find-links ../wheels")  # pip runs in the file's folder.
+    assert (found, asked.lines) == (([local], []) if local else ([], [for_pip]))
     assert len(list(wheel_folder_states(asked, tmp_path))) == line.startswith("--find-links")
