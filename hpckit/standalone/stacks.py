@@ -40,10 +40,12 @@ def _signal() -> int:
 
 def processes_of(run_folder: str) -> "list[int]":
     """Returns the processes that the experiment has started on this node. Only those have HPCKIT_ATTEMPT."""
-    mark, found = os.fsencode(f"HPCKIT_RUN_DIR={run_folder}"), []
+    marks, found = {os.fsencode(f"HPCKIT_RUN_DIR={run_folder}")}, []
+    if "SLURMD_NODENAME" in os.environ:  # One machine may be several of Slurm's nodes.
+        marks.add(os.fsencode(f"SLURMD_NODENAME={os.environ['SLURMD_NODENAME']}"))
     for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
         variables = _read(name, "environ").split(b"\0") if name.isdecimal() else []
-        if mark in variables and any(variable.startswith(b"HPCKIT_ATTEMPT=") for variable in variables):
+        if marks.issubset(variables) and any(variable.startswith(b"HPCKIT_ATTEMPT=") for variable in variables):
             found.append(int(name))
     return _with_descendants(found)
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -97,7 +98,7 @@ def measure(project):
     (run,) = hpckit(project, "wait", run["id"])
     assert [attempt["cause"] for attempt in run["attempts"]] == ["hang"] * 3 + [None], run
     attempts = [re.findall(r"loss 1 at (\S+)", text) for text in Path(run["log"]).read_text().split("resumed, on")]
-    costs = [float(later[0]) - float(earlier[-1]) - 1 for earlier, later in zip(attempts, attempts[1:], strict=False)]
+    costs = [float(later[0]) - float(earlier[-1]) - 1 for earlier, later in pairwise(attempts)]
     ended = hpckit(project, "wait", *healthy)
     disturbed = sum(other["state"] != "COMPLETED" or len(other["attempts"]) != 1 for other in ended)
     seconds, ages = zip(*monitors.values(), strict=True)

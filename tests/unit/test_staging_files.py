@@ -148,4 +148,4 @@ def test_local_packages_in_requirements(tmp_path, line, local):
     found = [(str(package.path.relative_to(tmp_path)), package.extras, package.is_editable) for package in asked.local]
     for_pip = line.replace("--find-links wheels/", "--find-links ../wheels")  # pip runs in the file's folder.
     assert (found, asked.lines) == (([local], []) if local else ([], [for_pip]))
-    assert len(list(wheel_folder_states(asked, tmp_path))) == line.startswith("--find-links")
+    assert len(list(wheel_folder_states(asked, file.parent))) == line.startswith("--find-links")
