@@ -6,11 +6,18 @@
 python=$1 notices=$2
 shift 2
 
-state() { grep -shoE '^[0-9]+ .*|"is_stalled": true' "$@"; }
+state() { grep -shoE '^[0-9]+ (exit|end|pause|signal|cancel|unfinished) .*|"is_stalled": true' "$@"; }
 
+# A job that is killed, or that never starts, changes no file. So the scheduler is asked too, less and less often.
 watch() {
-  local seen waited pause=2 failures=0
-  while [[ -e $notices ]] && ((failures < 20)); do
+  local seen='' waited nap pause=20 failures=0
+  while ((failures < 500)); do # That is about two days without an answer.
+    for ((waited = 0; waited < pause; waited += nap)); do
+      nap=$((SECONDS < 600 ? 1 + SECONDS / 60 : 10))
+      sleep "$nap"
+      [[ -e $notices ]] || return
+      if [[ $(state "$@") != "$seen" ]]; then pause=1; fi
+    done
     seen=$(state "$@")
     "$python" -X utf8 -m hpckit.core.notify "${notices%/*}"
     case $? in
@@ -18,14 +25,7 @@ watch() {
       75) failures=0 ;; # The run has not ended, or a notice is to be tried again.
       *) failures=$((failures + 1)) ;;
     esac
-    # A job that is killed, or that never starts, changes no file. Only the scheduler knows of that.
-    for ((waited = 0; waited < pause; waited += nap)); do
-      nap=$((SECONDS < 600 ? 1 + SECONDS / 60 : 10))
-      sleep "$nap"
-      [[ -e $notices ]] || return
-      if [[ $(state "$@") != "$seen" ]]; then pause=1; fi
-    done
-    pause=$((pause < 128 ? pause * 2 : 300))
+    pause=$((pause < 100 ? pause * 3 : 300))
   done
 }
 

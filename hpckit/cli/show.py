@@ -165,8 +165,9 @@ def _outputs(run: "RunDetails") -> str | None:
 
 def _attempt_cells(attempt: "Attempt") -> list[str]:
     from hpckit.cli import output
+    from hpckit.runs.events import RECOVERED_CAUSES
 
-    state = str(attempt.state)
+    state = "RESTARTED" if attempt.state == "REQUEUED" and attempt.cause in RECOVERED_CAUSES else str(attempt.state)
     if attempt.cause not in (None, "cancelled", "failed"):
         state += f" ({str(attempt.cause).replace('_', ' ')})"
     took = output.span(attempt.ended - attempt.started) if attempt.ended else ""

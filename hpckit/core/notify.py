@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.core.run_info import current_metric
+from hpckit.core.run_info import current_metric, finite_or_none
 from hpckit.core.status import reconcile
 from hpckit.core.why import explain_run, stalled_parts
 from hpckit.errors import HpckitError
@@ -16,18 +16,19 @@ from hpckit.explain.causes import Cause
 from hpckit.explain.explanation import Explanation
 from hpckit.runs.notices import RECIPIENTS_VARIABLE, SECRETS_VARIABLE, Notices
 from hpckit.runs.pipeline import own_steps
-from hpckit.runs.run import STACKS_NAME, Run
-from hpckit.runs.status import Attempt, Status
+from hpckit.runs.run import Run
+from hpckit.runs.status import UNKNOWN, Attempt, Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trials
 from hpckit.spec.secret_rules import MIN_SEARCHED_LENGTH
 from hpckit.spec.states import State
-from hpckit.spec.units import describe_number
+from hpckit.spec.units import describe_number, plural
+from hpckit.standalone.manifest import STACKS_NAME
 from hpckit.util import locks, processes
 from hpckit.util.caller import LOCAL_CALLER
 from hpckit.util.progress import CollectedWarnings, Lines
 
-COME_AGAIN = 75  # the exit code, which notifier.sh knows too
+COME_AGAIN, NO_ANSWER = 75, 1  # exit codes, which notifier.sh knows too
 _LONGEST_TEXT = 1900  # characters. Discord refuses more than 2,000.
 _RECOVERIES = {
     Cause.HANG: "hung",
@@ -49,8 +50,10 @@ def main(folder: str) -> int:
     Notices(run).file.touch()
     try:
         status = reconcile(Store(run.storage, run.caller), [run], CollectedWarnings(Lines()))[run.id]
-    except HpckitError:  # Slurm may be down for hours.
-        return COME_AGAIN
+    except HpckitError:
+        return NO_ANSWER
+    if status.state == UNKNOWN:
+        return NO_ANSWER
     with open(Notices(run).file, "a") as lock:  # `ps` may have started a second notifier.
         with suppress(locks.Unsupported):
             locks.take(lock.fileno(), Path(lock.name))
@@ -104,14 +107,24 @@ def _as_text(explanation: Explanation, run: Run, status: Status) -> str:
 
 def _metric_lines(run: Run, status: Status) -> Iterator[str]:
     for part in own_steps(run) if run.is_pipeline else [run]:
-        own = part.outcome or status
-        if not (own.started and (metric := current_metric(part, own))):
-            continue
-        where = f" in {part.step_name}" if run.is_pipeline else ""
-        if part.is_sweep and (best := (trials := Trials(part, own)).best()) is not None:
-            values = " ".join(f"{name}={value}" for name, value in trials.params(best).items())
-            where = f" in the best trial, {part.label}.{best}, with {values}"
-        yield f"{metric.name} is {describe_number(metric.value)}{where}."
+        own, where = part.outcome or status, f" in {part.step_name}" if run.is_pipeline else ""
+        if part.is_sweep:
+            yield from _metric_lines_of_sweep(Trials(part, own))
+        elif own.started and (metric := current_metric(part, own)):
+            yield f"{metric.name} is {describe_number(metric.value)}{where}."
+
+
+def _metric_lines_of_sweep(trials: Trials) -> Iterator[str]:
+    values = [value for number in trials.journal.trials if (value := finite_or_none(trials.value(number))) is not None]
+    if not (trials.metric and values):
+        return
+    name, best = trials.metric.name, trials.best()
+    if best is None:
+        low, high = map(describe_number, (min(values), max(values)))
+        yield f"{name} is between {low} and {high} in {plural(len(values), 'trial')}."
+        return
+    params = " ".join(f"{var}={text}" for var, text in trials.params(best).items())
+    yield f"{name} is {describe_number(trials.value(best) or 0)} in the best trial, {trials.sweep.label}.{best}, with {params}."
 
 
 def _masked(notice: Notice, recipients: Sequence[str]) -> Notice:

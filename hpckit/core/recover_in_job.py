@@ -16,7 +16,7 @@ from hpckit.explain.nodes import node_of_failure
 from hpckit.explain.signatures import Fault
 from hpckit.runs.events import RECOVERED_CAUSES, note
 from hpckit.runs.logs import SEARCHED_BYTES, last_text
-from hpckit.runs.progress import Progress, read_progress
+from hpckit.runs.progress import RunProgress, end_of_progress, read_progress
 from hpckit.runs.run import Run
 from hpckit.runs.trials import Trial, Trials
 from hpckit.slurm.commands import without_slurm_variables
@@ -30,7 +30,11 @@ def main(folder: str, verdict: str, exit_code: str) -> None:
     run = _load(Path(folder))
     if run.is_cancelled or run.events().get("signal"):
         return
-    failure, progress = find_failure(last_text(run.log, SEARCHED_BYTES), int(exit_code)), read_progress(run)
+    if verdict:  # The exit code is only that of the monitor's kill.
+        failure = find_failure(last_text(run.log, SEARCHED_BYTES, end_of_progress(run)), None)
+    else:
+        failure = find_failure(last_text(run.log, SEARCHED_BYTES), int(exit_code))
+    progress = read_progress(run)
     cause = _cause_to_recover_from(verdict, failure, progress)
     if not cause:
         return
@@ -60,16 +64,17 @@ def _load(folder: Path) -> Run:
     return Trial(Trials(Run.load(sweep, LOCAL_CALLER)), int(os.environ["HPCKIT_RUN_ID"].rpartition(".")[2]))
 
 
-def _cause_to_recover_from(verdict: str, failure: Failure, progress: Progress | None) -> Cause | None:
+def _cause_to_recover_from(verdict: str, failure: Failure, progress: RunProgress | None) -> Cause | None:
     """Return None for a bug, and for an error that may be one."""
-    if failure.fault == Fault.NODE or (verdict and progress and progress.stuck_nodes):
+    is_last_word = not (verdict and failure.has_gone_on)
+    if (failure.fault == Fault.NODE and is_last_word) or (verdict and progress and progress.stuck_nodes):
         return Cause.NODE_FAULT
     if verdict:  # One rank's bug leaves the others waiting, and that is no hang to try again.
-        return None if failure.is_fatal_error else Cause.HANG
+        return None if failure.is_fatal_error or (progress and progress.is_exiting) else Cause.HANG
     return Cause.HANG if failure.cause == Cause.NCCL_TIMEOUT else None
 
 
-def _reason_to_give_up(run: Run, progress: Progress | None) -> str | None:
+def _reason_to_give_up(run: Run, progress: RunProgress | None) -> str | None:
     recover = run.experiment.recover
     assert recover
     earlier = run.events().restarted(is_waiting=False)

@@ -19,7 +19,7 @@ from hpckit.explain.sweeps import explain_with_sweep
 from hpckit.runs.dependency import DEPENDENCY_REASONS
 from hpckit.runs.lookup import NoSuchRun, find_run, run_with_id
 from hpckit.runs.pipeline import own_steps
-from hpckit.runs.progress import stalled_since
+from hpckit.runs.progress import end_of_progress, stalled_since
 from hpckit.runs.run import Run
 from hpckit.runs.status import UNKNOWN, Status
 from hpckit.runs.store import Store
@@ -67,7 +67,7 @@ def explain_run(run: Run, status: Status, ask_slurm: bool = True) -> Explanation
     """For a trial, Slurm is not asked: it knows only the job that the trial shared."""
     for part, own in stalled_parts(run, status)[:1]:
         subject = Subject(details_of(part, own), part, _secrets_of(part))
-        return explain_stall(subject, part, own.stalled_since or 0, read_logs(subject))
+        return explain_stall(subject, part, own.stalled_since or 0, read_logs(subject, end_of_progress(part)))
     if run.is_pipeline:
         return explain_pipeline(run, status, lambda step: _explain_step(step, ask_slurm))
     explanation = explain_with_sweep(run, status, lambda: _explain_job(run, status, ask_slurm and not run.sweep))

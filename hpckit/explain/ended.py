@@ -14,6 +14,7 @@ from hpckit.explain.hangs import explain_hang, explain_silence, explain_start_ov
 from hpckit.explain.remedies import Remedy, remedy
 from hpckit.runs.dependency import DEPENDENCY_REASONS, NO_BEST_TRIAL
 from hpckit.runs.logs import SEARCHED_BYTES, last_text
+from hpckit.runs.progress import end_of_progress
 from hpckit.slurm.cluster import Cluster
 from hpckit.slurm.jobs import mentions_out_of_memory
 from hpckit.slurm.partitions import Partition
@@ -38,8 +39,8 @@ def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation
     if job.reason in ("RequeueLimit", "RequeueFailed", "StoppedEarly"):
         return _unfinished(subject, find_failure(log, 1))
     if job.reason == "StartedOver":
-        return explain_start_over(subject)
-    if (job.reason == "Hang" or job.state == State.TIMEOUT) and (explanation := _after_silence(subject, log, cluster)):
+        return explain_start_over(subject, log)
+    if (job.reason == "Hang" or job.state == State.TIMEOUT) and (explanation := _after_silence(subject, cluster)):
         return explanation
     if job.state == State.FAILED:
         return _never_ran(subject) or _from_log(subject, find_failure(log, job.exit_code), cluster)
@@ -57,23 +58,23 @@ def explain_end(subject: Subject, cluster: Cluster | None = None) -> Explanation
     return Explanation(Cause.FAILED, message, subject.command("show"))
 
 
-def read_logs(subject: Subject) -> str:
+def read_logs(subject: Subject, end: int | None = None) -> str:
     """Return the ends of the job's logs, with each secret's value replaced by its name."""
-    log = "\n".join(last_text(Path(path), SEARCHED_BYTES) for path in subject.job.logs)
+    log = "\n".join(last_text(Path(path), SEARCHED_BYTES, end) for path in subject.job.logs)
     for name, value in subject.secrets.items():
         log = log.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
     return log
 
 
-def _after_silence(subject: Subject, log: str, cluster: Cluster | None) -> Explanation | None:
+def _after_silence(subject: Subject, cluster: Cluster | None) -> Explanation | None:
     """Explain a job that was ended from outside, if it had stopped working before that."""
-    log = before_time_limit(log)
+    log = before_time_limit(read_logs(subject, end_of_progress(subject.run) if subject.run else None))
     failure = find_failure(log, None)
     if failure.is_fatal_error:
         explanation = _from_log(subject._replace(job=subject.job._replace(elapsed=None)), failure, cluster)
-        end = "until it reached its time limit" if subject.job.state == State.TIMEOUT else "so hpckit ended it"
+        end = "it reached its time limit" if subject.job.state == State.TIMEOUT else "hpckit ended it"
         return explanation._replace(
-            message=f"{explanation.message}\nIt did not exit after that error, and waited {end}."
+            message=f"{explanation.message}\nIt did not exit after that error, and waited until {end}."
         )
     if subject.job.reason == "Hang" and subject.run:
         return explain_hang(subject, subject.run, log)

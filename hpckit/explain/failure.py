@@ -1,12 +1,14 @@
 """Finds the first cause of a job's end, in the last part of its log."""
 
 import re
+from itertools import takewhile
 from typing import NamedTuple
 
 from hpckit.explain import signatures
 from hpckit.explain.causes import Cause
 from hpckit.explain.signatures import Fault, Match, Signature
 from hpckit.explain.tracebacks import Traceback, find_tracebacks, split_rank
+from hpckit.standalone.progress import shows_training
 from hpckit.util.escapes import without_escapes
 
 # The end of torchrun's output.
@@ -31,8 +33,10 @@ SLURM_LINE = r"slurmstepd|\[[^]]*[0-9]:[0-9]{2}[^]]*\] error: "  # Since 25.05, 
 # These lines do not show that the program is still working.
 _SHUTDOWN_LINE = re.compile(rf"\s|$|wandb:|{SLURM_LINE}|hpckit:|Traceback|Exception ignored|\S*(Warning|Error)\b")
 _WARNING_OF_A_LIBRARY = re.compile(r"NCCL WARN|NVRM: Xid|^ERROR: |CUDA initialization")
+_NO_CAUSE = re.compile(r"Warning: |\[c10d\]|DistNetworkError")  # The last two are about other ranks, not the internet.
 _LINES_AFTER_A_FATAL_ERROR = 30  # These may be a long message, or the last output of other threads.
 _LAST_LINES = 10
+_LINES_OF_A_LAUNCHER = 400  # the most that follow the error of a rank
 _MAX_LINE_LENGTH = 500
 
 
@@ -44,7 +48,7 @@ class Failure(NamedTuple):
     detail: str | None = None  # the name of what is missing, or what differs from the submitted files
     rank: str | None = None
     error: str | None = None  # the first line of the error
-    lines_after: int = 0  # how many lines the program has printed since
+    has_gone_on: bool = False  # That rank has done more work after the error.
     signal: int | None = None  # that a launcher reports for the rank
     host: str | None = None  # of that rank
     setup_line: int | None = None  # the line of `setup` that has failed
@@ -61,7 +65,7 @@ class Failure(NamedTuple):
     @property
     def is_fatal_error(self) -> bool:
         """For a job that went silent instead of ending: whether an error of its own was the last thing it said."""
-        return bool(self.error) and self.cause != Cause.NCCL_TIMEOUT and not self.lines_after
+        return bool(self.error) and self.cause != Cause.NCCL_TIMEOUT and not self.has_gone_on
 
 
 NOT_AS_SUBMITTED = Signature(Cause.NOT_AS_SUBMITTED, Fault.PROGRAM, _NOT_AS_SUBMITTED.pattern, "{name}")
@@ -103,26 +107,32 @@ def _analyze(lines: list[str], exit_code: int | None) -> Failure:
     tracebacks = find_tracebacks(lines)[-500:]
     fatal = [traceback for traceback in tracebacks if not _was_handled(traceback, lines, exit_code)]
     footer = _ROOT_CAUSE.search("\n".join(lines))
-    traceback = _first_to_fail(fatal, footer["rank"] if footer else None)
-    host = footer["host"] if footer else None
+    rank, host = (footer["rank"], footer["host"]) if footer else (None, None)
+    traceback = _first_to_fail(fatal, rank)
     if traceback and not _is_secondary(traceback):
         return _from_traceback(traceback, lines)._replace(host=host)
-    if failure := _from_a_warning(lines) or (traceback and _from_its_message(traceback)):
-        return failure._replace(rank=failure.rank or (footer and footer["rank"]), host=host)
-    for line in lines:
+    if traceback and (failure := _from_a_warning(lines) or _from_its_message(traceback)):
+        return failure._replace(rank=failure.rank or rank, host=failure.host or host)
+    for line in lines[-_LINES_OF_A_LAUNCHER:]:
         if re.search(signatures.NCCL_TIMEOUT.pattern, line):
             return Failure(signatures.NCCL_TIMEOUT, [line])
-    if footer:  # What the ranks have said ends where the launcher's report begins.
-        lines = lines[
-            : next((n for n, line in enumerate(lines) if _LAUNCHER_LINE.search(line) and n > len(lines) - 150), None)
-        ]
+    if not footer:
+        return _from_last_lines(lines)
+    # What the ranks have said ends where the launcher's report begins.
+    start = max(0, len(lines) - _LINES_OF_A_LAUNCHER)
+    end = next((number for number in range(start, len(lines)) if _LAUNCHER_LINE.search(lines[number])), None)
+    code = int(footer["code"] or 0)
+    return _from_last_lines(lines[:end])._replace(rank=rank, host=host, signal=-code if code < 0 else None)
+
+
+def _from_last_lines(lines: list[str]) -> Failure:
     last_lines = [line for line in lines if line.strip()][-_LAST_LINES:]
-    found = next(filter(None, map(signatures.match, reversed(last_lines))), None)
-    failure = Failure(found and found.signature, last_lines, found and found.name, host=host)
-    if footer:
-        code = int(footer["code"] or 0)
-        return failure._replace(rank=footer["rank"], signal=-code if code < 0 else None)
-    return failure
+    since_the_last_step = takewhile(
+        lambda line: signatures.match(line) or not shows_training(line), reversed(last_lines)
+    )
+    errors = (line for line in since_the_last_step if not _NO_CAUSE.search(line))
+    found = next(filter(None, map(signatures.match, errors)), None)
+    return Failure(found and found.signature, last_lines, found and found.name)
 
 
 def _from_traceback(traceback: Traceback, lines: list[str]) -> Failure:
@@ -140,9 +150,15 @@ def _from_traceback(traceback: Traceback, lines: list[str]) -> Failure:
             shown += rest[:8] if is_cut or in_message or not found else []
     if not found and re.search("DataLoader worker|CUDA", error.line) and (warning := _from_a_warning(lines)):
         return warning._replace(rank=traceback.rank)
-    after = sum(not _SHUTDOWN_LINE.match(split_rank(line)[1]) for line in lines[traceback.end + 1 :])
-    after = max(0, after - min(len(error.rest), 8)) + traceback.is_in_a_thread
-    return Failure(found and found.signature, shown, found and found.name, traceback.rank, error.line, after)
+    has_gone_on = _has_gone_on(traceback, lines)
+    return Failure(found and found.signature, shown, found and found.name, traceback.rank, error.line, has_gone_on)
+
+
+def _has_gone_on(traceback: Traceback, lines: list[str]) -> bool:
+    """The first lines after an error may be the rest of its message."""
+    labelled = map(split_rank, lines[traceback.end + 1 :])
+    later = [text for rank, text in labelled if rank == traceback.rank and not _SHUTDOWN_LINE.match(text)]
+    return len(later) > _LAST_LINES or any(shows_training(text) for text in later if len(text) < 200)
 
 
 def _first_known_cause(traceback: Traceback) -> Match | None:
@@ -159,7 +175,7 @@ def _first_known_cause(traceback: Traceback) -> Match | None:
 
 def _from_a_warning(lines: list[str]) -> Failure | None:
     """NCCL and the driver print the cause, and the exception that follows says only that something has failed."""
-    for line in lines[-400:]:
+    for line in lines[-_LINES_OF_A_LAUNCHER:]:
         rank, text = split_rank(line)
         found = signatures.match(text) if _WARNING_OF_A_LIBRARY.search(text) else None
         if found and found.signature.is_wrapped:

@@ -6,9 +6,10 @@ import time
 from hpckit.explain.causes import Cause
 from hpckit.explain.explanation import Explanation, Subject
 from hpckit.runs.logs import last_text
-from hpckit.runs.progress import Progress, read_progress
-from hpckit.runs.run import STACKS_NAME, Run
+from hpckit.runs.progress import RunProgress, read_progress
+from hpckit.runs.run import Run
 from hpckit.spec.units import describe_duration
+from hpckit.standalone.manifest import STACKS_NAME
 from hpckit.standalone.progress import LogProgress
 from hpckit.util.files import for_display
 
@@ -56,26 +57,32 @@ def explain_silence(subject: Subject, limit: int, log: str) -> Explanation | Non
     return _with_evidence(message, run, progress, log, advice + subject.submit_command())
 
 
-def explain_start_over(subject: Subject) -> Explanation:
+def explain_start_over(subject: Subject, log: str) -> Explanation:
     message = (
         f"{subject.label} started again from its first step instead of resuming, so hpckit ended it before it could "
         "overwrite the earlier work. If the program needs a flag to resume, set that var under `on_resume`, as in "
         "`on_resume: {init_from: resume}`."
     )
+    restarted = subject.run.events().restarted(is_waiting=False) if subject.run else []
+    if restarted and restarted[-1].exit_code == 0:
+        message += " If it had finished already, make it create HPCKIT_DONE_FILE, or set `warn: false`."
     advice = f"{subject.resume_command()} -s VAR=VALUE, or add --no-check to let it start over"
-    return Explanation(Cause.STARTED_OVER, message, advice)
+    return Explanation(Cause.STARTED_OVER, message, advice, _last_progress(log))
 
 
-def _with_evidence(message: str, run: Run, progress: Progress | None, log: str, advice: str) -> Explanation:
+def _with_evidence(message: str, run: Run, progress: RunProgress | None, log: str, advice: str) -> Explanation:
     if progress and progress.ranks:
         message += f" {progress.ranks}"
     if progress and (stacks := run.dir / STACKS_NAME.format(attempt=progress.attempt)).exists():
         message += f" The stacks of all ranks are in {shlex.quote(for_display(stacks))}."
+    last_line = _last_progress(log)
+    return Explanation(Cause.HANG, f"{message} This is its last line:" if last_line else message, advice, last_line)
+
+
+def _last_progress(log: str) -> list[str]:
     lines = LogProgress()
     lines.read(f"{log[-65536:]}\n", 0)
-    if not lines.last_line:
-        return Explanation(Cause.HANG, message, advice)
-    return Explanation(Cause.HANG, f"{message} This is its last line:", advice, [lines.last_line[:500]])
+    return [lines.last_line[:500]] if lines.last_line else []
 
 
 def _rounded(seconds: int) -> str:

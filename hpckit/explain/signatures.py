@@ -56,7 +56,7 @@ SIGNATURES = (
         r"[Bb]us error.*shared memory|insufficient shared memory|unable to write to file </torch_"
         r"|(?:unable to allocate|while creating) shared memory",
         "its processes ran out of shared memory, which counts towards the job's memory.",
-        "use fewer data loader workers, or ask for more memory with --mem: {rerun}",
+        "use fewer data loader workers, or raise `mem`, then: {submit}",
         is_wrapped=True,
     ),
     Signature(
@@ -202,7 +202,8 @@ SIGNATURES = (
 NCCL_TIMEOUT = Signature(
     Cause.NCCL_TIMEOUT,
     Fault.UNCLEAR,
-    r"Watchdog caught collective operation timeout|NCCL.*[Tt]ime(?:d )?out|[Tt]imeout.*NCCL",
+    r"Watchdog caught collective operation timeout|NCCL.*(?:[Tt]imed out|(?:operation|watchdog|collective) timeout)"
+    r"|Timeout at NCCL work",
     "NCCL timed out, because one rank hung, died or did not make the same calls as the others.",
     "find that rank with: NCCL_DEBUG=INFO {rerun}",
 )

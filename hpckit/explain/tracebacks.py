@@ -35,7 +35,6 @@ class Traceback:
     end: int = 0
     lines: list[str] = field(default_factory=list)  # the frames and the first line of the last error
     errors: list[Error] = field(default_factory=list)  # the chain, from the first error on
-    is_in_a_thread: bool = False
 
 
 class _Rank:
@@ -65,7 +64,7 @@ def find_tracebacks(lines: list[str]) -> list[Traceback]:
             is_nested = text.startswith("Original Traceback") or (position and "+-+--" in lines[position - 1])
             if not (state and (state.is_in_chain or is_nested)):
                 before = lines[position - 1] if position else ""
-                state = ranks[rank] = _Rank(Traceback(position, rank, is_in_a_thread="Exception in thread" in before))
+                state = ranks[rank] = _Rank(Traceback(position, rank))
                 if "Exception ignored" not in before:
                     found.append(state.traceback)
             state.traceback.lines.clear()

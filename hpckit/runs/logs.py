@@ -135,12 +135,12 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def last_text(path: Path, size: int = _BLOCK) -> str:
+def last_text(path: Path, size: int = _BLOCK, end: int | None = None) -> str:
     """Return the end of what the last attempt wrote to a log, for searching."""
     try:
         with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-            text = file.read().decode(errors="replace")
+            end = end or file.seek(0, os.SEEK_END)
+            text = file.read(end - file.seek(max(0, end - size))).decode(errors="replace")
     except OSError:
         return ""
     return text[earlier.end() :] if (earlier := _NEW_ATTEMPT.match(text)) else text

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpckit.runs.run import PROGRESS_NAME, Run
+from hpckit.runs.run import Run
 from hpckit.runs.status import Status
 from hpckit.spec.states import State
+from hpckit.standalone.manifest import PROGRESS_NAME
 from hpckit.util.files import read_json
 
 
@@ -16,6 +17,7 @@ class AttemptProgress(NamedTuple):
     outputs: int  # how often its log showed progress
     first: list[int] | None  # the counts of its training, such as the epoch and the step
     last: list[int] | None
+    end: int  # of the log at its last progress, in bytes
     line: int  # a checksum of the last line that showed progress
 
     def has_got_further_than(self, earlier: "AttemptProgress") -> bool:
@@ -26,13 +28,14 @@ class AttemptProgress(NamedTuple):
         return bool(self.outputs) and self.line != earlier.line
 
 
-class Progress(NamedTuple):
+class RunProgress(NamedTuple):
     attempt: int  # the number of the last one that was noted
     attempts: list[AttemptProgress]
     is_silent: bool  # The last attempt has shown no progress for some seconds.
     is_stalled: bool  # That has lasted too long, and the program does not seem to be working.
     longest_pause: float
     ranks: str  # a sentence about where they were at that time
+    is_exiting: bool  # The main code of some rank had ended at that time.
     stuck_nodes: list[str]  # They have processes that could not be killed.
 
     def productive_seconds(self) -> float | None:
@@ -60,14 +63,21 @@ def _share_between(first: Sequence[int], last: Sequence[int], position: Sequence
     return 1
 
 
-def read_progress(run: Run) -> Progress | None:
+def read_progress(run: Run) -> RunProgress | None:
     notes = read_json(run.dir / PROGRESS_NAME, "attempt", "attempts", "is_silent", "is_stalled", "longest_pause")
     if not notes:
         return None
     by_number = sorted(notes["attempts"].items(), key=lambda item: int(item[0]))
     attempts = [AttemptProgress(*(facts[name] for name in AttemptProgress._fields)) for _, facts in by_number]
     flags = (notes["is_silent"], notes["is_stalled"], notes["longest_pause"])
-    return Progress(notes["attempt"], attempts, *flags, notes.get("ranks", ""), notes.get("stuck_nodes", []))
+    return RunProgress(
+        notes["attempt"],
+        attempts,
+        *flags,
+        notes.get("ranks", ""),
+        notes.get("is_exiting", False),
+        notes.get("stuck_nodes", []),
+    )
 
 
 def stalled_since(run: Run, status: Status) -> int | None:
@@ -79,3 +89,11 @@ def stalled_since(run: Run, status: Status) -> int | None:
     if not (progress and start) or progress.attempts[-1].started < start.time:  # The notes are of an earlier attempt.
         return None
     return int(progress.attempts[-1].last_progress)
+
+
+def end_of_progress(run: Run) -> int | None:
+    """If the last attempt has fallen silent, return the size of its log at that time. Only heartbeats follow."""
+    progress, start = read_progress(run), run.events().get("start")
+    if progress and start and progress.is_silent and progress.attempts[-1].started >= start.time:
+        return progress.attempts[-1].end
+    return None

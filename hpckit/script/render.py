@@ -257,6 +257,12 @@ def _add_experiment(
     if not experiment.warning:
         script.start.append("hpckit_wait_on_term")
     script.start.append("hpckit_enter_frozen_code")
+    if urls := [
+        name for name in (experiment.notify.variables if experiment.notify else ()) if name not in experiment.secrets
+    ]:
+        script.start.append(
+            f"unset {' '.join(urls)}"
+        )  # A program that prints its variables would put them into the log.
     if run.restored:
         script.set(restored=[name if value is None else f"{name}={value}" for name, value in run.restored.items()])
         script.start.append("hpckit_restore_variables")
@@ -293,11 +299,10 @@ def _add_monitor(script: Script, experiment: Experiment, run: RunPaths) -> None:
     if _may_have_attempts(experiment, run):
         settings.append("restarts")
         if run.guards_files_since:
-            settings.append(f"checks={run.guards_files_since}")
+            settings.append(f"guards={run.guards_files_since}")
     if recover:
         settings += ["recovers", f"hang={recover.hang or 0}"]
         script.set(retries=recover.retries, archive=run.program)
-    if recover or experiment.notify:
         script.export(HPCKIT_RUN_STACKS="1")
     has_signal = experiment.warning and experiment.warning.signal
     ignores_warning = bool(experiment.warning and not has_signal and not run.may_see_warning)

@@ -5,6 +5,7 @@ A file that has not changed since the project's previous snapshot is a hard link
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from hpckit.runs.store import Store
 from hpckit.snapshot.index import Index, IndexEntry, SecretSearch
 from hpckit.snapshot.listing import Listing
 from hpckit.snapshot.variables import names_read_by
+from hpckit.spec.settings import KEYS
 from hpckit.standalone.manifest import Manifest, bytes_hash, file_hash, hash_in, make_key, mode_in
 from hpckit.util.files import for_display, keep_from_purge, short_hash
 from hpckit.util.permissions import CopyModes
@@ -65,6 +67,9 @@ class Freezer:
         except PermissionError:
             file = for_display(self.listing.root / path)
             raise InputError(f"{file} cannot be read. Change its permissions, or add it to .gitignore.") from None
+        if _has_notify_url(path, data):  # It is a secret, and no job needs an experiment file.
+            del self.listing.files[path]
+            return None
         if self.secrets.withholds(path, data, self.listing):
             return None
         key = make_key(bytes_hash(data), mode)
@@ -117,3 +122,13 @@ def _has_content(file: Path, key: str) -> bool:
         return file_hash(str(file)) == hash_in(key)
     except OSError:
         return False
+
+
+def _has_notify_url(path: str, data: bytes) -> bool:
+    """Returns whether this is one of hpckit's own files, with a URL under `notify`."""
+    if not path.endswith((".yaml", ".yml")):
+        return False
+    text = data.replace(b"\0", b"").decode(errors="ignore").replace("\r", "\n")  # It may be in UTF-16.
+    if not re.search(r"""\bnotify["']? *:(?:.*\n\s*(?:- |to:|on:)){0,12}.*://""", text):
+        return False
+    return os.path.basename(path) == "hpckit.yaml" or {*re.findall(r"(?m)^(\w+) *:", text)} <= {*KEYS, "gpu"}

@@ -49,10 +49,6 @@ def find_roles(
     for typed in experiment.outputs:
         with problems.at(experiment.where("outputs")):
             roles.outputs |= _find_output(typed, source, roles.inputs)
-    if experiment.notify and experiment.notify.urls:  # A URL is a secret, so the job does not get the file with it.
-        file = Path(experiment.where("notify").rpartition(":")[0]).expanduser().resolve()
-        if file.is_file() and file.is_relative_to(source.project):
-            roles.outputs.add(os.path.relpath(file, source.project))
     if experiment.inputs != ():
         roles.data_folders = _data_folders(experiment, source) - roles.outputs
     return roles

@@ -10,7 +10,10 @@ _STANDALONE = _PACKAGE / "standalone"
 _SOURCES = {
     "_hpckit_job.py": _PACKAGE / "job.py",
     "_hpckit_sampler.py": _STANDALONE / "sampler.py",
-    **{f"_hpckit_{name}.py": _STANDALONE / f"{name}.py" for name in ("monitor", "progress", "silence", "stacks")},
+    **{
+        f"_hpckit_{name}.py": _STANDALONE / f"{name}.py"
+        for name in ("monitor", "progress", "silence", "stacks", "start_over")
+    },
     "_hpckit_profiler.py": _STANDALONE / "profiler.py",
     "_hpckit_call.py": _STANDALONE / "executor_call.py",
     "_hpckit_manifest.py": _STANDALONE / "manifest.py",

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from hpckit.spec import values
-from hpckit.spec.problems import BadValue, shown
+from hpckit.spec.problems import BadValue
 from hpckit.spec.yamltree import Node
 
 EVENTS = ("end", "fail", "hang", "recover")
@@ -84,5 +84,5 @@ def _events(node: Node) -> tuple[str, ...]:
         raise BadValue(f"`on` is empty. List some of {', '.join(EVENTS)}, or remove it.")
     for event in events:
         if event not in EVENTS:
-            raise BadValue(f"{shown(event)} is not an event. Write some of {', '.join(EVENTS)} under `on`.")
+            raise BadValue(f"an entry of `on` is not an event. Write some of {', '.join(EVENTS)}.")
     return tuple(event for event in EVENTS if event in events)

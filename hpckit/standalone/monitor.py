@@ -15,13 +15,16 @@ if TYPE_CHECKING:
     from typing import Any
 
     from hpckit.standalone import silence
-    from hpckit.standalone.progress import PROGRESS_NAME, LogProgress, before_time_limit, has_started_over
+    from hpckit.standalone.manifest import PROGRESS_NAME, STACKS_NAME
+    from hpckit.standalone.progress import LogProgress, before_time_limit
+    from hpckit.standalone.start_over import has_started_over
 else:
     import _hpckit_silence as silence
-    from _hpckit_progress import PROGRESS_NAME, LogProgress, before_time_limit, has_started_over
+    from _hpckit_manifest import PROGRESS_NAME, STACKS_NAME
+    from _hpckit_progress import LogProgress, before_time_limit
+    from _hpckit_start_over import has_started_over
 
 HAS_HUNG, STARTED_OVER, HAS_FINISHED = 10, 11, 12  # exit codes, which runtime/monitor.sh knows too
-STACKS_NAME = "hpckit-stacks-{attempt}.txt"
 RHYTHM_FACTOR = 5  # A silence is too long if it is this many times the run's longest so far.
 SHORTEST_HANG = 300  # seconds
 SILENT_START = 1800  # seconds that a program may be silent before it has shown a rhythm
@@ -63,13 +66,16 @@ class Rhythm:
 
 class Monitor:
     def __init__(self, run_folder: str, group: int, offset: int, attempt: int, settings: "dict[str, str]") -> None:
-        self.run_folder, self.group, self.attempt, self.settings = run_folder, group, attempt, settings
-        self.start = self.offset = offset
+        self.run_folder, self.group, self.attempt = run_folder, group, attempt
+        self.may_restart, self.recovers = "restarts" in settings, "recovers" in settings
+        self.start = self.offset = self.end_of_progress = offset
         self.notes = self._load_notes() if attempt > 1 else {}
         hang = float(settings.get("hang", 0))
         self.rhythm = Rhythm(time.time(), hang, self.notes.get("longest_pause", 0), self.notes.get("longest_start", 0))
         self.progress = LogProgress()
-        self.earlier = self._read_earlier_attempts() if attempt > 1 and "checks" in settings else None
+        self.earlier: LogProgress | None = None
+        if attempt > 1 and "guards" in settings:
+            self.earlier = self._read_earlier_attempts(float(settings["guards"]))
         self.outputs = 0  # how often the log has shown progress
         self.first_step_time: float | None = None
         self.activity: silence.Activity | None = None
@@ -88,12 +94,12 @@ class Monitor:
                 return STARTED_OVER
             if is_last or self.is_at_time_limit:
                 break
-            if self._has_hung() and "recovers" in self.settings:
+            if self._has_hung() and self.recovers:
                 self._kill(f"the program has made no progress for {self._silence():.0f} seconds. {self.notes['ranks']}")
                 self._save()
                 return HAS_HUNG
             self._sleep()
-        if "restarts" in self.settings or self.notes:
+        if self.may_restart or self.notes:
             self._save()
         return HAS_FINISHED if self.progress.is_complete else 0
 
@@ -105,7 +111,7 @@ class Monitor:
         self.progress.precision = max(self.progress.precision, 2 * seconds)
         deadline = time.monotonic() + seconds
         while not self.must_end and time.monotonic() < deadline and _is_alive(self.group):
-            time.sleep(0.1 if "restarts" in self.settings else 0.5)
+            time.sleep(0.1 if self.may_restart else 0.5)
 
     def _silence(self) -> float:
         return time.time() - self.rhythm.last_progress
@@ -126,16 +132,16 @@ class Monitor:
             is_progress = self.progress.read(block, self.slept) or is_progress
         if not is_progress:
             return
-        self.outputs += 1
+        self.outputs, self.end_of_progress = self.outputs + 1, size
         self.rhythm.note_progress(now, bool(self.progress.steps) or self.outputs > _RHYTHM_EVENTS)
         if self.progress.steps and not self.first_step_time:
             self.first_step_time = now
-        must_save = self.is_silence_noted or ("restarts" in self.settings and now - self.saved_at > 30)
+        must_save = self.is_silence_noted or (self.may_restart and now - self.saved_at > 30)
         self.activity, self.next_look, self.is_stalled, self.is_silence_noted = None, 0, False, False
         if must_save:
             self._save()
 
-    def _read_earlier_attempts(self) -> "LogProgress | None":
+    def _read_earlier_attempts(self, since: float) -> "LogProgress | None":
         """Returns None if they have saved nothing that this attempt could overwrite."""
         earlier = LogProgress()
         with open(f"{self.run_folder}/hpckit-job.log", "rb") as log:
@@ -145,14 +151,12 @@ class Monitor:
                 earlier.skip()
                 earlier.read(_read_part(log, tail, self.start - tail).partition("\n")[2], 0)
         earlier.read("\n", 0)
-        since = float(self.settings["checks"])
-        return (
-            earlier if earlier.steps and (earlier.has_saved or silence.has_checkpoint(self.run_folder, since)) else None
-        )
+        has_saved = earlier.steps and (earlier.has_saved or silence.has_checkpoint(self.run_folder, since))
+        return earlier if has_saved else None
 
     def _has_started_over(self) -> bool:
         answer = has_started_over(self.earlier, self.progress) if self.earlier else False
-        if answer is False or self.progress.steps > 100:
+        if answer is False or time.time() - self.rhythm.began > 4 * SILENT_START:
             self.earlier = None
         return bool(answer)
 
@@ -167,13 +171,12 @@ class Monitor:
             self.activity, self.next_look = silence.Activity(self.run_folder), time.time() + limit / 2
         if time.time() < self.next_look:
             return False
-        size = self.offset
         self.is_stalled = not self._is_working(self.activity, seconds)
         self._read_log()  # The look has taken some seconds, and progress in that time clears `is_stalled`.
         if self.is_stalled:
             self.is_silence_noted = True
             self._save()
-        elif size == self.offset or self.activity:
+        else:
             self.activity = None
         return self.is_stalled
 
@@ -181,16 +184,14 @@ class Monitor:
         """Busy CPUs and GPUs prove nothing, because ranks that wait for each other keep them busy."""
         if activity.has_gone_on(counts_records=self.outputs < _RHYTHM_EVENTS and not self.progress.steps):
             return True
-        has_stacks = "HPCKIT_RUN_STACKS" in os.environ
-        ranks = silence.Ranks(silence.on_each_node("look", self.run_folder) if has_stacks else [])
-        if ranks.move_data or (
-            ranks.run_code and (seconds < _MOST_FACTOR * self.rhythm.limit or not self.rhythm.is_known)
-        ):
+        ranks = silence.Ranks(silence.on_each_node("look", self.run_folder) if self.recovers else [])
+        may_evaluate = seconds < _MOST_FACTOR * self.rhythm.limit or not self.rhythm.is_known
+        if ranks.move_data or (ranks.run_code and may_evaluate):
             return True
         # One process that computes and has never said much may be meant to be silent.
         if not self.rhythm.is_known and ranks.use_cpus and ranks.count <= 1:
             return True
-        self.notes["ranks"] = ranks.summary()
+        self.notes.update(ranks=ranks.summary(), is_exiting=bool(ranks.exiting))
         if ranks.pythons:
             with open(f"{self.run_folder}/{STACKS_NAME.format(attempt=self.attempt)}", "w", encoding="utf-8") as file:
                 file.write(ranks.report())
@@ -199,7 +200,7 @@ class Monitor:
     def _kill(self, reason: str) -> None:
         """There is no TERM first, because a program might answer that with a save."""
         _send(self.group, signal.SIGSTOP)  # so that the script does not go on to its next command
-        if "restarts" not in self.settings or int(os.environ.get("SLURM_JOB_NUM_NODES", "1")) == 1:
+        if int(os.environ.get("SLURM_JOB_NUM_NODES", "1")) == 1:
             _send(self.group, signal.SIGKILL)
         answers = silence.on_each_node("kill", self.run_folder)
         _send(self.group, signal.SIGKILL)
@@ -216,10 +217,11 @@ class Monitor:
 
     def _save(self) -> None:
         """`hpckit/runs/progress.py` describes these notes. They hold no line of the log, which could have a secret."""
-        main, self.saved_at = self.progress.main, time.time()
+        training, self.saved_at = self.progress.counters.get(self.progress.training or ""), time.time()
         attempt = {"started": self.rhythm.began, "first_step": self.first_step_time}
         attempt.update(last_progress=self.rhythm.last_progress, outputs=self.outputs)
-        facts: dict[str, Any] = dict(attempt, first=main and main[1].first, last=main and main[1].furthest)
+        facts: dict[str, Any] = dict(attempt, first=training and training.first, last=training and training.furthest)
+        facts["end"] = self.end_of_progress
         facts["line"] = _checksum(self.progress.last_line)
         self.notes.setdefault("attempts", {})[str(self.attempt)] = facts
         self.notes.update(attempt=self.attempt, is_silent=self.is_silence_noted, is_stalled=self.is_stalled)
@@ -262,4 +264,6 @@ if __name__ == "__main__":
     folder, *numbers = sys.argv[1:5]
     group_id, log_offset, attempt_number = map(int, numbers)
     given = dict(word.partition("=")[::2] for word in sys.argv[5:])
-    sys.exit(Monitor(folder, group_id, log_offset, attempt_number, given).watch())
+    exit_code = Monitor(folder, group_id, log_offset, attempt_number, given).watch()
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # While Python exits, it has no handler, and would die of it.
+    sys.exit(exit_code)

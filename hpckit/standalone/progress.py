@@ -6,7 +6,6 @@ reader of metrics does, because it looks only at counters, and never at the valu
 
 import re
 
-PROGRESS_NAME = "hpckit-progress"  # the monitor's notes on a run, as JSON
 _MOST_KINDS = 2000  # of lines that are remembered
 _LONGEST_LINE = 1000
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08]")
@@ -17,40 +16,52 @@ _COUNTER = re.compile(
     r"(?<![a-z/_-])((?:global_|train[_/]|total_|num_|env_)?(?:(?:time)?steps?|iter(?:ation)?|itr?|updates?|frames?|ep"
     r"|epoch|batch(?:_idx?)?|episode|round|generation))[\s:=|\[(#\"']{1,9}([0-9][0-9,]*)(?![0-9,]*\.[0-9]|\w)"
     r"(?: ?(?:/|of) ?([0-9]+))?"
-    r"|(?<![0-9/.:])([0-9]+)/([0-9]+)(?= \[| [\u2500-\u259f])|\[ *([0-9]+)/ *([0-9]+)\]"
+    r"|(?<![0-9/.:])([0-9]+)/([0-9]+)(?= \[| [\u2500-\u259f])"
+    r"|(?<![0-9/.:])([0-9]+)/ *([0-9]+)(?=\]| \([0-9]+%| (?:batches|steps|iter))"
 )
 _NUMBER = re.compile(r"[-+]?[0-9][0-9.,]*(?:e[-+]?[0-9]+)?")
 _BAR = re.compile(r"[ \t#=>.|\u2500-\u259f-]+")
 _TIME = re.compile(
-    r"[0-9]+[-/][0-9]+[-/][0-9]+|[0-9]+:[0-9]+(?::[0-9.,]+)?|\b1[0-9]{9}(?:\.[0-9]+)?"
-    r"|[0-9.]+ ?(?:m?s|secs?|seconds?|m|mins?|minutes?|h|hours?)\b"
+    r"(?<![0-9])(?:[0-9]{1,4}[-/][0-9]{1,2}[-/][0-9]{1,4}|[0-9]{1,4}:[0-9]{1,2}(?::[0-9.,]+)?|1[0-9]{9}(?:\.[0-9]+)?)"
+    r"|(?<![0-9.])[0-9.]+ ?(?:m?s|secs?|seconds?|m|mins?|minutes?|h|hours?)\b"
 )
-_RESULT = re.compile(r"loss|acc|reward|return|ppl|perplexity")
+_PART_OF_AN_EPOCH = re.compile(r"""(["']epoch["']: ?["']?)([0-9]{1,6}(?:\.[0-9]+)?)""")  # as Transformers logs it
+_RESULT = re.compile(r"(?:loss|acc|reward|return|ppl|perplexity|nll|mse|bpb)\w{0,20}\W{0,5}([0-9.e-]*)")
+_OTHER_WORK = re.compile(
+    r"(?<![a-z])(eval|val\b|valid|test|sanity|warm.?up|calib|tokeniz|(down)?loading|map\b|prepar|index|cach|writing|sav)"
+)
 _HEARTBEAT = re.compile(
-    r"heart.?beat|alive|\bwait(ing|ed)\b|\bretry|\bstill\b|\bping\b|watchdog|uptime|telemetry"
-    r"|\b(gpu|cpu)\S*.{0,20}(util|%|temp|power)|\butil"
+    r"heart.?beat|keep.?alive|\bwait(ing|ed)\b|\bretry|\bping\b|\bpoll|watchdog|uptime|telemetry|sysmon|monitor"
 )
-_SAVED = re.compile(r"\bsav(ed|ing)\b.*(checkpoint|ckpt|model|state)|(checkpoint|ckpt).*\b(saved|written)")
-_RESUMED = re.compile(r"(resum|restor|load)(ed|ing)\b.*(checkpoint|ckpt|\.pth?\b|(step|iter\w*|epoch)\W+[1-9])")
+_STATUS_REPORT = re.compile(
+    r"alive|\bstill\b|\b(gpu|cpu).{0,30}(%|temp|power)|util(i[sz]ation)?\b|\b(rss|mem|memory)\b"
+)
+_NEW_ATTEMPT = re.compile(r"hpckit: (resumed|attempt)")
+_SAVED = re.compile(r"\bsav(ed|ing)\b.{0,200}(checkpoint|ckpt|model|state)|(checkpoint|ckpt).{0,200}\b(saved|written)")
+_RESUMED = re.compile(r"(resum|restor|load)(e|ed|ing)\b.{0,200}(checkpoint|ckpt|\.pth?\b|(step|iter\w*|epoch)\W+[1-9])")
 _NOT_RESUMED = re.compile(r"\bno\b|\bnot\b|scratch|\bnone\b|\bfalse\b|shards|pretrained")
 
 
 class Counter:
     """The counts on one kind of line, such as the epoch and the step of `epoch 2 step 30 loss 0.5`."""
 
-    def __init__(self, position: "list[int]", is_bar: bool) -> None:
+    def __init__(self, position: "list[int]", is_bar: bool, steps: int) -> None:
+        self.began = self.ended = steps  # the changes of all counters, before this one appeared and when it last moved
         self.first = self.last = self.furthest = position
         self.second: list[int] | None = None  # A bar first shows 0, even if the program has resumed.
         self.totals: list[int | None] = []
         self.is_bar = is_bar
         self.has_results = False  # such as a loss
-        self.has_gone_back = False
+        self.has_gone_back = False  # The outermost count has, within one attempt.
+        self.is_in_a_new_attempt = False
         self.changes = 0
 
     def move_to(self, position: "list[int]") -> None:
-        if position == self.last:
+        if position == self.last or (self.is_in_a_new_attempt and self.is_bar and not any(position)):
             return
-        self.has_gone_back = self.has_gone_back or position < self.last
+        if position[0] < self.last[0] and not self.is_in_a_new_attempt:
+            self.has_gone_back = True
+        self.is_in_a_new_attempt = False
         self.second = self.second or position
         self.last, self.furthest = position, max(self.furthest, position)
         self.changes += 1
@@ -88,9 +99,10 @@ class LogProgress:
         self.counters: dict[str, Counter] = {}
         self.steps = 0  # how often a counter has changed
         self.last_line = ""  # that showed progress
-        self.has_saved = self.has_resumed = False
+        self.has_saved = False
+        self.resume_lines: set[str] = set()  # such as `loading ckpt.pt`, before the first step
         self.precision = 1.0  # seconds by which the time of a line may be off
-        self._by_rank: dict[tuple[str, str], list[int]] = {}
+        self._by_rank: dict[tuple[str, str], tuple[list[int], str]] = {}  # the last position and text
         self._repeated: dict[str, _Repeated] = {}
         self._rest = ""
 
@@ -108,36 +120,48 @@ class LogProgress:
         self._rest = ""
 
     @property
-    def main(self) -> "tuple[str, Counter] | None":
-        """The counter of the training, with its kind of line."""
-        moving = [item for item in self.counters.items() if item[1].changes]
-        return max(moving, key=lambda item: (item[1].has_results, item[1].changes)) if moving else None
+    def training(self) -> "str | None":
+        """The kind of line that counts the training, if the log shows which one that is."""
+        moving = {kind: own for kind, own in self.counters.items() if own.changes and not _OTHER_WORK.search(kind)}
+        # A count that begins again in each epoch or fold does not show how far the training is.
+        steady = [kind for kind, own in moving.items() if not own.has_gone_back]
+        last = [kind for kind in steady if not any(_has_replaced(other, moving[kind]) for other in moving.values())]
+        return max(last, key=lambda kind: (moving[kind].has_results, moving[kind].changes), default=None)
 
     @property
     def is_complete(self) -> bool:
-        """Whether each counter has reached its total. One that has no total leaves that open."""
-        moving = [counter for counter in self.counters.values() if counter.changes]
-        return bool(moving) and all(counter.is_complete for counter in moving)
+        kind = self.training
+        return kind is not None and self.counters[kind].is_complete
 
     def _read_line(self, line: str, now: float) -> bool:
         line = _ESCAPE.sub("", line)
         label = _RANK.match(line)
         assert label
         text = line[label.end() :].strip()
-        lower = text.lower()
-        has_results = bool(_RESULT.search(lower))
-        if not text or _NOT_THE_PROGRAMS.match(text) or (not has_results and _HEARTBEAT.search(lower)):
+        lower = _PART_OF_AN_EPOCH.sub(lambda found: f"{found[1]}{round(float(found[2]) * 10_000)}", text.lower())
+        if _NEW_ATTEMPT.match(text) and self.steps:
+            self._begin_attempt()
+        if not text or _NOT_THE_PROGRAMS.match(text):
             return False
-        self.has_saved = self.has_saved or bool(_SAVED.search(lower))
-        self.has_resumed = self.has_resumed or bool(_RESUMED.search(lower) and not _NOT_RESUMED.search(lower))
-        counts = list(_COUNTER.finditer(lower))
+        has_results, counts = bool(_RESULT.search(lower)), list(_COUNTER.finditer(lower))
+        if not has_results and _is_heartbeat(lower, counts):
+            return False
+        if self.steps and _SAVED.search(lower):  # Before the first step, such a line only tells of a setting.
+            self.has_saved = True
+        if not self.steps and _RESUMED.search(lower) and not _NOT_RESUMED.search(lower):
+            self.resume_lines.add(_TIME.sub("", lower))
         if counts:
             is_progress = self._read_counts(lower, counts, label[0], has_results)
         else:
-            is_progress = self._read_text(label[0] + lower, now)
+            is_progress = self._read_text(label[0] + lower, now, has_results)
         if is_progress:
             self.last_line = text
         return is_progress
+
+    def _begin_attempt(self) -> None:
+        self._by_rank.clear()
+        for counter in self.counters.values():
+            counter.is_in_a_new_attempt = True
 
     def _read_counts(self, text: str, counts: "list[re.Match[str]]", rank: str, has_results: bool) -> bool:
         position = [int((count[2] or count[4] or count[6]).replace(",", "")) for count in counts]
@@ -145,20 +169,22 @@ class LogProgress:
         is_bar = bool(counts[-1][4])
         start = _BAR.sub(" ", _NUMBER.sub("0", _TIME.sub("", text[: counts[0].start()])))
         kind = " ".join([start[-40:], *(count[1] or "" for count in counts), str(totals[-1]) if is_bar else ""])
-        if self._by_rank.get((rank, kind)) == position:
-            return False
-        if len(self._by_rank) < 10 * _MOST_KINDS or (rank, kind) in self._by_rank:
-            self._by_rank[rank, kind] = position
+        before = self._by_rank.get((rank, kind))
+        if len(self._by_rank) < 10 * _MOST_KINDS or before:
+            self._by_rank[rank, kind] = position, text
+        if before and before[0] == position:
+            return not is_bar and _has_new_values(before[1], text)
         if kind not in self.counters and len(self.counters) < _MOST_KINDS:
-            self.counters[kind] = Counter(position, is_bar)
+            self.counters[kind] = Counter(position, is_bar, self.steps)
         counter = self.counters.get(kind)
         if counter and (not rank or not re.search("[1-9]", rank) or position > counter.furthest):  # Ranks lag.
             self.steps += position != counter.last
             counter.move_to(position)
+            counter.ended = self.steps
             counter.totals, counter.has_results = totals, counter.has_results or has_results
         return True
 
-    def _read_text(self, text: str, now: float) -> bool:
+    def _read_text(self, text: str, now: float, has_results: bool) -> bool:
         timeless = _TIME.sub("", text)
         kind = _NUMBER.sub("0", timeless)
         if kind not in self._repeated:
@@ -166,33 +192,38 @@ class LogProgress:
                 self._repeated.clear()
             self._repeated[kind] = _Repeated(timeless, now, self.steps)
             return True
+        if has_results and _has_new_values(self._repeated[kind].text, timeless):
+            self._repeated[kind].text = timeless
+            return True
         # In a program that shows no steps, any output may be a step.
         return self._repeated[kind].shows_progress(timeless, now, self.steps, self.precision) or not self.steps
+
+
+def _has_replaced(later: Counter, counter: Counter) -> bool:
+    """Returns whether `counter` has only counted a preparation for the work that `later` counts."""
+    return later.began >= counter.ended and (later.has_results or later.changes >= counter.changes)
+
+
+def _has_new_values(before: str, text: str) -> bool:
+    """A program may print many lines for one epoch. A report of its memory may repeat its last step and loss."""
+    if _STATUS_REPORT.search(text):
+        return _RESULT.findall(before) != _RESULT.findall(text)
+    return _TIME.sub("", before) != _TIME.sub("", text)
+
+
+def _is_heartbeat(text: str, counts: "list[re.Match[str]]") -> bool:
+    """The line of a step may report the use of GPUs too. A heartbeat that counts itself says so before its count."""
+    if counts:
+        return bool(_HEARTBEAT.search(text[: counts[0].start()]))
+    return bool(_HEARTBEAT.search(text) or _STATUS_REPORT.search(text))
+
+
+def shows_training(line: str) -> bool:
+    """Returns whether the line has a count of steps, or a result such as a loss."""
+    return bool(_COUNTER.search(line.lower()) or _RESULT.search(line.lower()))
 
 
 def before_time_limit(text: str) -> str:
     """Returns the lines that were written before the scheduler's TERM. The later ones only answer that."""
     found = _TIME_LIMIT.search(text)
     return text[: text.rfind("\n", 0, found.start()) + 1] if found else text
-
-
-def has_started_over(earlier: LogProgress, attempt: LogProgress) -> "bool | None":
-    """Returns whether an attempt counts from where the first one began. Returns None while that is not known."""
-    if attempt.has_resumed:
-        return False
-    answer = None
-    for kind, now in attempt.counters.items():
-        then = earlier.counters.get(kind)
-        if not (then and then.second) or (then.is_bar and then.is_complete):  # Such a bar counts something else.
-            continue
-        if now.is_bar and now.first[-1] == 0 and now.first[:-1] <= then.first[:-1] and not now.second:
-            continue
-        start = now.second if now.is_bar and now.second and now.first[-1] == 0 else now.first
-        first_start = then.second if now.is_bar and then.first[-1] == 0 else then.first
-        if start > first_start and (not now.is_bar or start[:-1] > first_start[:-1] or start[-1] > 2 * first_start[-1]):
-            return False
-        # A count that begins again in each epoch or fold says nothing, and neither does one that has not got far.
-        is_far = then.furthest > (then.second if not now.is_bar else [*first_start[:-1], 4 * first_start[-1]])
-        if is_far and not then.has_gone_back and (then.has_results or then.is_bar or then is (earlier.main or "  ")[1]):
-            answer = True
-    return answer

@@ -26,6 +26,7 @@ _CHECKPOINT = re.compile(
     r"(?i).*(\.(pt|pth|ckpt|safetensors|bin|pkl|pickle|npz|h5|keras|msgpack|distcp)|(checkpoint|ckpt)[^/]*(/.*)?)"
 )
 _LAUNCHER = re.compile(r"torch/distributed/(run|launch)\.py|deepspeed/launcher/|accelerate/commands/")
+_AT_EXIT = re.compile(r'(threading|multiprocessing/util)\.py", line \S+ in (_shutdown|_exit_function)$')
 _STATES = {"T": "is stopped", "t": "is stopped", "D": "is stuck in the kernel, as on a disk or a driver"}
 
 
@@ -34,7 +35,7 @@ class Activity:
 
     def __init__(self, run_folder: str) -> None:
         self.run_folder, self.time = run_folder, time.monotonic()
-        self.sizes = {path: status.st_size for path, status in files_of(run_folder).items()}
+        self.files = files_of(run_folder)
         self.bytes = stacks.usage(stacks.processes_of(run_folder))[0]
 
     def has_gone_on(self, counts_records: bool) -> bool:
@@ -42,8 +43,14 @@ class Activity:
         later = Activity(self.run_folder)
         if (later.bytes - self.bytes) / (later.time - self.time) > _WORKING_BYTES_PER_SECOND:
             return True
-        grown = (path for path, size in later.sizes.items() if size > self.sizes.get(path, -1))
-        return any(counts_records or not _RECORD_FILE.fullmatch(os.path.basename(path)) for path in grown)
+        for path, status in later.files.items():
+            before, name = self.files.get(path), os.path.basename(path)
+            has_grown = not before or status.st_size > before.st_size
+            if has_grown and (counts_records or not _RECORD_FILE.fullmatch(name)):
+                return True
+            if before and status.st_mtime != before.st_mtime and _CHECKPOINT.fullmatch(name):
+                return True
+        return False
 
 
 def files_of(run_folder: str) -> "dict[str, os.stat_result]":
@@ -114,10 +121,15 @@ class Ranks:
     def run_code(self) -> bool:
         """Whether some rank keeps calling other functions, as it does in an evaluation."""
         for python in self.pythons:
-            calls = {re.sub(r", line [0-9]+", "", _main_thread(text)) for text in python["samples"] if text}
+            calls = {re.sub(r", line [0-9]+", "", _calls(text)) for text in python["samples"] if text}
             if len(calls) >= _WORKING_CALLS:
                 return True
         return False
+
+    @property
+    def exiting(self) -> "list[dict[str, Any]]":
+        """The Pythons whose main code has ended, perhaps with an error, and that only wait for a thread or a child."""
+        return [python for python in self.pythons if _AT_EXIT.search(_last_stack(python))]
 
     @property
     def count(self) -> int:
@@ -128,6 +140,10 @@ class Ranks:
         for python in self.pythons:
             if python["state"] in _STATES:
                 return f"Rank {python['rank']} on {python['node']} {_STATES[python['state']]}."
+        for python in self.exiting:
+            return (
+                f"Rank {python['rank']} on {python['node']} has left its main code, but a thread keeps it from exiting."
+            )
         by_stack: dict[str, list[dict[str, Any]]] = {}
         for python in {python["rank"]: python for python in reversed(self.pythons)}.values():
             by_stack.setdefault(_last_stack(python), []).insert(0, python)
@@ -155,13 +171,13 @@ class Ranks:
         return "\n\n".join(parts)
 
 
-def _main_thread(stacks_of_threads: str) -> str:
-    """faulthandler writes the main thread last, and its innermost call first."""
-    return stacks_of_threads.strip().rpartition("(most recent call first):\n")[2]
+def _calls(sample: str) -> str:
+    """faulthandler writes a heading, and then the innermost call first."""
+    return sample.strip().rpartition("(most recent call first):\n")[2]
 
 
 def _last_stack(python: "dict[str, Any]") -> str:
-    return _main_thread(next(filter(None, reversed(python["samples"])), ""))
+    return _calls(next(filter(None, reversed(python["samples"])), ""))
 
 
 def _place(stack: str) -> str:

@@ -29,7 +29,7 @@ def enable() -> None:
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         os.unlink(path)
-        faulthandler.register(_signal(), descriptor, all_threads=True)
+        faulthandler.register(_signal(), descriptor, all_threads=False)  # Reading a running thread may crash.
     except (OSError, AttributeError):  # /tmp may be full, and macOS has no such signal.
         return
 

@@ -59,7 +59,7 @@ def short_hash(text: str) -> str:
 def for_display(path: Path) -> str:
     """The path as a user would type it from the current folder."""
     relative = os.path.relpath(path)
-    return str(path) if relative.startswith("../../") else relative
+    return str(path) if relative.startswith("../../") or os.getcwd() == "/" else relative
 
 
 def disk_usage(*folders: Path) -> int:

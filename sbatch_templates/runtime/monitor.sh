@@ -44,11 +44,11 @@ hpckit_fail_on_verdict() {
 # Succeeds if the experiment is to start again in this allocation. If it needs other nodes, this ends the job.
 hpckit_recover() {
   local action cause
-  if ((!hpckit_status)) || [[ $hpckit_ending || -e $HPCKIT_STOP_FILE || -e $HPCKIT_DONE_FILE ]]; then return 1; fi
+  if ((!hpckit_status)) || [[ $hpckit_ending$hpckit_warned || -e $HPCKIT_STOP_FILE || -e $HPCKIT_DONE_FILE ]]; then return 1; fi
   kill -KILL -- "-$hpckit_pid" 2>/dev/null
   read -r action cause < <("$hpckit_python" -I -X utf8 "$hpckit_archive" hpckit.core.recover_in_job \
     "$HPCKIT_RUN_DIR" "$hpckit_verdict" "$hpckit_status" </dev/null)
-  [[ $action ]] || return 1
+  if [[ ! $action || $hpckit_ending$hpckit_warned || -e $HPCKIT_STOP_FILE ]]; then return 1; fi
   hpckit_note pause "$cause"
   if [[ $action == restart ]]; then
     hpckit_note exit "$hpckit_status"

@@ -57,7 +57,7 @@ hpckit_run_warned() {
       break
     fi
     sleep 0.5
-  done
+  done 2>/dev/null # Bash would report a killed experiment here, with this script's own code.
   hpckit_status=143
   if [[ ! $hpckit_ending ]] && ! kill -0 -- "$hpckit_alive" 2>/dev/null; then
     wait "$hpckit_pid"

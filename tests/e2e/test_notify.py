@@ -15,6 +15,7 @@ def test_a_failure_comes_with_its_cause_and_no_secret_is_stored(site, inbox):
     program = "import os; print('loss 0.25'); raise KeyError(os.environ['KEY'])"
     command = "git status --porcelain; python t.py"
     site.write({"t.py": program, "exp.yaml": f"run: {command}\nsecrets: [KEY]\nmetric: loss\nnotify: {inbox.url}"})
+    site.write({"other.yaml": f"notify:\n  to:\n  - {inbox.url}/other"})
     site.commit()
     said = site.hpckit("submit", "--hold", "--json").stderr
     (run,) = site.json("ps")
@@ -52,8 +53,8 @@ def test_a_job_that_never_runs_is_reported(slurm, inbox):
 
 def test_a_notice_that_fails_is_tried_again_and_changes_nothing(local, inbox):
     inbox.refusals = 2
-    local.write({"exp.yaml": f"run: echo fine\nnotify: {inbox.url}"})
-    run = local.finish()
+    local.write({"exp.yaml": "run: echo fine $URL\nnotify: $URL"})
+    run = local.finish(env={"URL": inbox.url})
     assert (run["text"], len(inbox.all_of(run))) == ("fine\n", 1)
 
 

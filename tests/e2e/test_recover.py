@@ -32,6 +32,10 @@ TRAIN = """
         threading.Thread(target=time.sleep, args=[600]).start()
         raise RuntimeError("CUDA out of memory")
 
+    def exit_then_hang():
+        threading.Thread(target=time.sleep, args=[600]).start()
+        sys.exit("the config is wrong")
+
     def save_slowly():
         for _ in range(20):
             with open("big.bin", "ab") as file:
@@ -88,7 +92,8 @@ def test_a_slow_save_is_no_hang(local):
     ("fault", "cause", "attempts", "words"),
     [
         ("*:17:bug", "exception", 1, "KeyError: 'lr'"),
-        ("*:17:bug_then_hang", "cuda_out_of_memory", 1, "did not exit after that error"),
+        ("beat *:17:bug_then_hang", "cuda_out_of_memory", 1, "did not exit after that error"),
+        ("*:17:exit_then_hang", "hang", 1, "has left its main code"),
         ("*:17:hang", "hang", 2, "no progress since the last attempt"),
         ("1:7:ecc 2:17:ecc 3:27:ecc", "node_fault", 3, "used the 2 restarts"),
     ],
@@ -183,7 +188,7 @@ def test_why_and_ps_show_a_running_job_that_has_stalled(local, inbox):
     assert "no progress for" in local.hpckit("ps").stdout
     answer = local.json("why")
     assert (answer["state"], answer["cause"], answer["excerpt"]) == ("RUNNING", "hang", ["step 29/30 loss 0.034"])
-    assert "It is in hang (train.py" in inbox.notices[0]
+    assert "may have hung" in inbox.notices[0]
 
 
 def test_an_error_before_the_time_limit_is_the_cause(local):

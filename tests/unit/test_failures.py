@@ -103,6 +103,14 @@ NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: x.cpp:1, intern
         (traceback(ECC) + "loss 1\n" * 50 + traceback("KeyError: 1"), None, "program"),
         (traceback("RuntimeError: CUDA error: device-side assert triggered"), None, "program"),
         (traceback("RuntimeError: CUDA error: an illegal memory access was encountered"), None, "unclear"),
+        ("Initializing NCCL with timeout 1800s\nSegmentation fault\n", None, "unclear"),
+        ("a.py:1: UserWarning: CUDA initialization: CUDA unknown error\nt.py: error: no option -x\n", None, "unclear"),
+        ("CUDA out of memory, trying 32\nstep 2 loss 1\n", None, "unclear"),
+        (
+            "[W socket.cpp:1] [c10d] The address of (gpu1, 29500) is unknown: Name or service not known\n",
+            None,
+            "unclear",
+        ),
         (chain(BUS, WORKER), "shared_memory", "program"),
         (
             traceback(NCCL_ERROR + "Bootstrap : no socket interface found") + FOOTER.format(1, LAUNCHER),
@@ -132,7 +140,7 @@ NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: x.cpp:1, intern
         ),
         ("terminate called after throwing an instance of 'std::bad_alloc'\n", "out_of_memory", "program"),
     ],
-    ids=range(19),
+    ids=range(23),
 )
 def test_the_first_cause_and_whose_fault_it_is(log, cause, fault):
     failure = find_failure(log, 1)
@@ -147,5 +155,5 @@ def test_a_footer_gives_the_signal_and_the_rank(number):
 
 def test_an_error_is_fatal_only_if_nothing_came_after_it():
     assert find_failure("step 1\n" + traceback("KeyError: 1"), None).is_fatal_error
-    assert not find_failure(traceback("KeyError: 1") + "step 2\n" * 12, None).is_fatal_error
-    assert not find_failure("Exception in thread Thread-1:\n" + traceback("KeyError: 1"), None).is_fatal_error
+    assert find_failure(traceback("RuntimeError: two\nlines", "[rank1]:") + "[rank0]:step 2\n", None).is_fatal_error
+    assert not find_failure(traceback("KeyError: 1") + "step 2\n", None).is_fatal_error

@@ -18,13 +18,14 @@ from hpckit.errors import HpckitError
 from hpckit.extras import need_package
 from hpckit.runs.notices import RECIPIENTS_VARIABLE, SECRETS_VARIABLE, Notices
 from hpckit.runs.pipeline import own_steps
-from hpckit.runs.run import PROGRESS_NAME, Run
+from hpckit.runs.run import Run
 from hpckit.spec import load
 from hpckit.spec.config import Config, load_config
 from hpckit.spec.notify import HIDDEN, MAIL_ADDRESS, Notify
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
 from hpckit.spec.secrets import optional_secrets
+from hpckit.standalone.manifest import PROGRESS_NAME
 from hpckit.util import processes, verbose
 from hpckit.util.files import data_folder
 from hpckit.util.progress import Progress
@@ -109,11 +110,11 @@ def _check_urls(urls: list[str], progress: Progress) -> None:
 def _with_slurm_mail(request: JobRequest, addresses: list[str]) -> JobRequest:
     experiment, pipeline = request.experiment, request.pipeline
     assert experiment.notify
-    # If a step fails, Slurm cancels the last one, and that is an end too.
-    if pipeline and "end" in experiment.notify.on and request.step != list(pipeline.steps)[-1]:
-        return request
+    notify = experiment.notify
+    if pipeline and request.step != list(pipeline.steps)[-1]:  # Only the last step reports a good end.
+        notify = notify._replace(on=("fail",) if {"end", "fail"}.intersection(notify.on) else ())
     with_requeues = bool(experiment.recover) and not (experiment.requeue or experiment.sweep or pipeline)
-    mail = experiment.notify.slurm_options(addresses, with_requeues)
+    mail = notify.slurm_options(addresses, with_requeues)
     return request._replace(experiment=replace(experiment, sbatch={**mail, **experiment.sbatch}))
 
 
