@@ -124,7 +124,8 @@ def _metric_lines_of_sweep(trials: Trials) -> Iterator[str]:
         yield f"{name} is between {low} and {high} in {plural(len(values), 'trial')}."
         return
     params = " ".join(f"{var}={text}" for var, text in trials.params(best).items())
-    yield f"{name} is {describe_number(trials.value(best) or 0)} in the best trial, {trials.sweep.label}.{best}, with {params}."
+    text = describe_number(trials.value(best) or 0)
+    yield f"{name} is {text} in the best trial, {trials.sweep.label}.{best}, with {params}."
 
 
 def _masked(notice: Notice, recipients: Sequence[str]) -> Notice:
