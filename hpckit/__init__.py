@@ -4,7 +4,7 @@ Only the names in `__all__` and `hpckit.job` are public. Every other submodule i
 any release.
 """
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = ["Executor", "HpckitError", "InputError", "Run", "__version__", "submit"]
 

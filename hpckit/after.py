@@ -19,6 +19,7 @@ from hpckit.runs.lookup import run_with_id
 from hpckit.runs.run import CHOSEN_NAME, Run
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
+from hpckit.spec.arguments import shell_name
 from hpckit.spec.experiment import BEST_SUFFIX
 from hpckit.spec.states import FINISHED_STATES, State
 from hpckit.standalone.manifest import AFTER_NAME
@@ -47,7 +48,9 @@ def check_dependencies(run: Run) -> dict[str, str]:
             raise
     run.read_choices()
     return {
-        f"HPCKIT_RUN_VAR_{name}": value for choice in run.choices.values() for name, value in choice["vars"].items()
+        f"HPCKIT_RUN_VAR_{shell_name(name)}": value
+        for choice in run.choices.values()
+        for name, value in choice["vars"].items()
     }
 
 

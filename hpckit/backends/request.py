@@ -9,12 +9,15 @@ from hpckit.runs.dependency import Dependency
 from hpckit.runs.kinds import DebugSession, Kind, SbatchScript, Single, Sweep
 from hpckit.runs.record import Step
 from hpckit.script.directives import as_directives, options_for
-from hpckit.slurm.request import Options
+from hpckit.slurm.request import Options, read_request
 from hpckit.spec import sbatch_options
-from hpckit.spec.experiment import Experiment
+from hpckit.spec.experiment import KEY_TABLE, Experiment
 from hpckit.spec.load import Overrides
+from hpckit.spec.problems import Problems
 from hpckit.spec.project import Source
 from hpckit.spec.site import Site
+from hpckit.spec.units import Gpus
+from hpckit.spec.yamltree import Node
 
 
 class SubmitOptions(NamedTuple):
@@ -97,12 +100,27 @@ class JobRequest(NamedTuple):
 
     def command_line(self) -> Options:
         """Return the options for sbatch's command line, where they overrule the script."""
-        if not self.existing:
-            return {}
-        options = dict(self.existing.command_line)
-        if self.experiment.account and "account" not in self.existing.components[0]:  # it came from the shell
-            options["account"] = self.experiment.account
-        return options
+        return self.existing.command_line if self.existing else {}
+
+    def with_sbatch_option(self, option: str, value: str, where: str, problems: Problems) -> "JobRequest":
+        """Add an option that the request has left open. `where` names its source, for messages."""
+        experiment, script = self.experiment, self.existing
+        origins = {**experiment.origins, option: where, f"sbatch.{option}": where}
+        if script:
+            options = {**script.components[0], option: value}
+            command_line = {**script.command_line, option: value}
+            kind = SbatchScript(
+                script.batch, script.text, script.header, [options, *script.components[1:]], command_line
+            )
+            return self._replace(experiment=with_summary(replace(experiment, origins=origins), options), kind=kind)
+        if option not in KEY_TABLE or option == "gpus":
+            return self._replace(
+                experiment=replace(experiment, sbatch={**experiment.sbatch, option: value}, origins=origins)
+            )
+        with problems.at(where):
+            typed = f"{value}M" if option == "mem" and value.isdecimal() else value  # For sbatch, these are megabytes.
+            experiment = replace(experiment, **{option: KEY_TABLE[option].read(Node(typed, where))}, origins=origins)
+        return self._replace(experiment=experiment)
 
     def stub(self) -> str:
         """Return a script that asks for the same resources, and does nothing."""
@@ -111,3 +129,19 @@ class JobRequest(NamedTuple):
         else:
             header = [f"#SBATCH {line}" for line in as_directives(self.components()[0])]
         return "\n".join(["#!/bin/bash", *header, "true\n"])
+
+
+def with_summary(experiment: Experiment, options: Options) -> Experiment:
+    """Give the experiment of an sbatch script the keys that its options stand for."""
+    request = read_request(options)
+    return replace(
+        experiment,
+        partition=experiment.partition or ",".join(request.partitions) or None,
+        nodes=request.nodes,
+        gpus=next((Gpus(number, kind or None) for kind, number in request.gpus.items()), None),
+        cpus=request.cpus if request.cpus > 1 else None,
+        mem=request.mem or None,
+        time=request.time,
+        account=request.account,
+        sbatch=options,
+    )

@@ -26,6 +26,8 @@ _OPTIONS_NOT_PER_NODE = {
     "mem": {"mem-per-cpu", "mem-per-gpu"},
 }
 
+LAUNCHER_ADVICE = "and set a `launcher`"
+
 
 class ObstacleKind(str, Enum):
     """What Slurm does with a job that has an obstacle."""
@@ -158,7 +160,7 @@ def _more_nodes_hint(total: int, gpu_type: str, per_node: int, shapes: Sequence[
     nodes, remainder = divmod(total, per_node)
     if remainder or nodes > sum(shape.number for shape in shapes if _gpus(shape, gpu_type) == per_node):
         return ""
-    return f"To get all {total} GPUs, use --gpu {per_node} --nodes {nodes} and set a `launcher`."
+    return f"To get all {total} GPUs, use --gpu {per_node} --nodes {nodes} {LAUNCHER_ADVICE}."
 
 
 def _constraint(constraint: str, place: str, shapes: Sequence[Shape]) -> Obstacle | None:

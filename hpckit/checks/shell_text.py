@@ -53,7 +53,7 @@ def _unexpanded_variables(experiment: Experiment) -> Iterator[str]:
     if isinstance(experiment.run, str):
         return  # Bash expands the variables in a string.
     for name in re.findall(r"\$\{(\w+)\}", " ".join(experiment.run)):
-        if name not in experiment.vars:
+        if name not in experiment.vars and not (name == "args" and experiment.args):
             guess = did_you_mean(name, experiment.vars)
             fix = f"Did you mean ${{{guess}}}?" if guess else "To expand it, write the command as one string."
             yield f"${{{name}}} is not a var, so the program gets it as text. {fix}"

@@ -54,6 +54,7 @@ _SECTIONS = {
     },
     "More": {
         "cloud": "See what rented GPUs cost, and end stray machines.",
+        "schema": "Print the JSON Schema of an experiment file, for editors.",
         "completion": "Print the script for Tab completion in your shell.",
     },
 }

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_KEY_FLAGS = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes", "max_price", "max_cost")
+_KEY_FLAGS: tuple[str, ...] = ("name", "partition", "gpus", "cpus", "mem", "time", "nodes", "max_price", "max_cost")
+_KEY_FLAGS += ("account", "qos", "constraint", "array")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Answer yes to every question.")
@@ -81,6 +82,10 @@ def override_options(command: F) -> F:
     return _decorated(
         resource_options(command),
         click.option("-n", "--name", metavar="NAME", help="Name the run."),
+        click.option("-A", "--account", metavar="NAME", help="Charge this Slurm account."),
+        click.option("--qos", metavar="NAME", help="Use this Slurm QOS."),
+        click.option("-C", "--constraint", metavar="FEATURES", help="Use only nodes with these features."),
+        click.option("--array", metavar="TASKS", help="Run once for each SLURM_ARRAY_TASK_ID, as in 0-9 or 0-99%10."),
         click.option(
             "--sbatch",
             "sbatch_options",

@@ -66,7 +66,7 @@ def _run_probe_job(file: Path | None, overrides: Overrides, progress: Progress) 
     host, _, port = hub.netloc.partition(":")
     address = {"PROBE_URL": hub.geturl(), "PROBE_HOST": host, "PROBE_PORT": port or hub.scheme}
     variables = {**request.experiment.vars, **address, "PROBE_LOCK": str(lock)}
-    experiment = replace(request.experiment, name="doctor", run=script, vars=variables)
+    experiment = replace(request.experiment, name="doctor", run=script, args=None, vars=variables)
     experiment = replace(
         experiment.with_one_attempt(),
         launcher=None,

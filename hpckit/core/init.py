@@ -12,6 +12,7 @@ from hpckit.hub.cache import cache_root
 from hpckit.runs.store import Store
 from hpckit.spec.config import storage_path, user_file, valid_config
 from hpckit.spec.problems import BadValue, Problems
+from hpckit.spec.schema import experiment_schema
 from hpckit.spec.settings import mapping
 from hpckit.spec.text import read_text
 from hpckit.spec.values import name_from
@@ -20,6 +21,7 @@ from hpckit.util.caller import LOCAL_CALLER
 from hpckit.util.files import write_atomically
 
 _PACKAGE_CACHES = ("CONDA_PKGS_DIRS", "PIP_CACHE_DIR", "UV_CACHE_DIR")
+_SCHEMA_NAME = ".hpckit-schema.json"  # The first line of starter.yaml names it.
 _USUAL_PROGRAMS = ("train.py", "main.py", "run.py")
 
 
@@ -34,6 +36,7 @@ def write_starter(file: Path) -> bool:
     name = name if re.fullmatch(r"\w[\w.-]*", name) else json.dumps(name, ensure_ascii=False)
     starter = Path(__file__).with_name("starter.yaml").read_text()
     write_atomically(file, starter.replace("run: COMMAND", f"run: {command}").replace("name: NAME", f"name: {name}"))
+    write_atomically(file.with_name(_SCHEMA_NAME), json.dumps(experiment_schema()) + "\n")
     return True
 
 

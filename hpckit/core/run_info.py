@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,9 +15,10 @@ from hpckit.errors import HpckitError
 from hpckit.runs.record import Assets, Code
 from hpckit.runs.run import Run
 from hpckit.runs.status import Status
+from hpckit.slurm.request import read_request
 from hpckit.spec.experiment import BEST_SUFFIX, Experiment
 from hpckit.spec.states import State
-from hpckit.spec.units import describe_bytes, describe_duration, describe_number, plural
+from hpckit.spec.units import Gpus, describe_bytes, describe_duration, describe_number, plural
 
 if TYPE_CHECKING:
     from hpckit.script.prepared import AssetPaths
@@ -231,6 +233,20 @@ def describe_code(code: Code) -> str:
         return plural(code["files"], "file")
     changes = f" and {plural(code['uncommitted'], 'uncommitted file')}" if code["uncommitted"] else ""
     return code["commit"][:7] + changes
+
+
+def describe_script(experiment: Experiment) -> str:
+    """An sbatch script may leave it to Slurm how its tasks are spread. Then only the totals are known."""
+    request = read_request(experiment.sbatch)
+    if request.totals() == {"node": request.nodes} | {key: n * request.nodes for key, n in request.per_node().items()}:
+        return describe_resources(experiment)
+    gpus = next((Gpus(number, kind or None) for kind, number in request.total_gpus.items()), None)
+    totals = replace(
+        experiment, nodes=None, time=None, gpus=gpus, cpus=request.total_cpus, mem=request.total_mem or None
+    )
+    where = f" on {request.nodes} nodes" if request.nodes > 1 else ""
+    time_limit = "" if experiment.time is None else f", {describe_duration(experiment.time)}"
+    return f"{describe_resources(totals)} in all{where}{time_limit}"
 
 
 def describe_resources(experiment: Experiment) -> str:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./.hpckit-schema.json
 # To submit this experiment, run: hpckit submit exp.yaml
 # Only `run` is required. The cluster's defaults apply to everything that you do not set.
 name: NAME

@@ -3,9 +3,10 @@
 import io
 import json
 import os
+import shlex
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,16 @@ from hpckit.core.submit.jobs import storage_in_use
 from hpckit.core.submit.planner import Planner
 from hpckit.errors import InputError
 from hpckit.python.jobs import Job
+from hpckit.python.parameters import Settings, checked_name, to_settings
 from hpckit.runs.kinds import TRIALS_NAME
 from hpckit.runs.run import CALLS_NAME, Run
 from hpckit.script.prepared import AssetPaths
 from hpckit.snapshot.runtime import runtime_folder
-from hpckit.spec.config import load_config, site_settings
+from hpckit.spec.config import Config, load_config, site_settings
 from hpckit.spec.experiment import Experiment
-from hpckit.spec.load import Overrides, load_file
+from hpckit.spec.load import Overrides, load_command, load_file
 from hpckit.spec.problems import Problems
+from hpckit.spec.project import Source
 from hpckit.spec.sweep import MAX_TRIALS, Param, Sweep
 from hpckit.spec.training import DEFAULT_WARNING, Notice
 from hpckit.util.caller import LOCAL_CALLER
@@ -41,53 +44,45 @@ from hpckit.util.progress import Lines
 
 MAX_PICKLED_BYTES = 1024**3
 _RESTARTS = 3  # of a Checkpointable, as in submitit
-# submitit's names for hpckit's flags, with the unit that each is in.
-_PARAMETERS = {
-    "timeout_min": ("time", "m"),
-    "mem_gb": ("mem", "G"),
-    "gpus_per_node": ("gpus", ""),
-    "cpus_per_task": ("cpus", ""),
-}
-_PARAMETERS |= {"slurm_partition": ("partition", ""), "slurm_array_parallelism": ("parallel", "")}
-_PARAMETERS |= {key: (key, "") for key in ("name", "partition", "gpus", "cpus", "mem", "time", "nodes", "parallel")}
+_CALL = "HPCKIT_RUN_CALL"  # the var that has the number of a trial's call
 
 
 class Executor(submitit.Executor):
     """Runs Python functions as jobs, with an experiment file's resources, env and models. Its `run` is not used.
 
-    `parameters` are as for `update_parameters`: name, partition, gpus, cpus, mem, time, nodes and parallel, or
-    submitit's timeout_min, mem_gb, gpus_per_node, cpus_per_task, slurm_partition and slurm_array_parallelism.
+    With None for the file, only the config's defaults apply. `parameters` are as for `update_parameters`: name,
+    partition, gpus, cpus, mem, time, nodes and parallel, or those of submitit.
     """
 
     job_class = Job
 
-    def __init__(self, experiment: str | os.PathLike[str] = "exp.yaml", **parameters: object) -> None:
-        self.experiment = Path(experiment).absolute()
-        if not self.experiment.is_file():
+    def __init__(self, experiment: str | os.PathLike[str] | None = "exp.yaml", **parameters: object) -> None:
+        self.experiment = None if experiment is None else Path(experiment).absolute()
+        if self.experiment and not self.experiment.is_file():
             raise InputError(f"There is no experiment file {experiment}. Name one, or write it with `hpckit init`.")
         super().__init__(status.open_store(LOCAL_CALLER).runs)
+        self.output_folders: list[Path] = []  # The calling program writes to these, so they are not frozen.
         self.update_parameters(**parameters)
 
     def _internal_update_parameters(self, **parameters: Any) -> None:
-        for name, value in parameters.items():
-            if (name, value) == ("tasks_per_node", 1):  # as it is anyway
-                continue
-            if name not in _PARAMETERS:
-                raise InputError(f"There is no parameter {name}. Set it in the file, or use: {', '.join(_PARAMETERS)}.")
-            key, unit = _PARAMETERS[name]
-            if value is None:
-                self.parameters.pop(key, None)
-            elif key == "parallel" and not (str(value).isdecimal() and int(value)):
-                raise InputError(f"{name} is {value}. Make it a whole number of 1 or more.")
-            else:
-                self.parameters[key] = f"{value}{unit}"
+        for typed, value in parameters.items():
+            if name := checked_name(typed, value):
+                self.parameters.pop(name, None)
+                if value is not None:
+                    self.parameters[name] = value
 
     def _internal_process_submissions(self, delayed_submissions: list[DelayedSubmission]) -> list[submitit.Job[Any]]:
-        calls, runs = delayed_submissions, list[Run]()
+        return self.submit_with_arguments(delayed_submissions, [])
+
+    def submit_with_arguments(
+        self, calls: Sequence[DelayedSubmission], values: Sequence[Mapping[str, str]]
+    ) -> list[submitit.Job[Any]]:
+        """This is for hpckit's Hydra launcher. `values` are the vars of each call, which it gets in `sys.argv`."""
         if len(calls) > MAX_TRIALS:
             raise InputError(f"{len(calls):,} calls are over the limit of {MAX_TRIALS:,}. Give each more to do.")
+        runs = list[Run]()
         with storage_in_use(LOCAL_CALLER):
-            plan = self._plan(calls)
+            plan = self._plan(calls, values)
             jobs.submit([plan._replace(attachments={CALLS_NAME: _packed(calls, plan.request)})], runs.append, Lines())
         (run,), experiment = runs, plan.request.experiment
         ranks = range(experiment.ranks_per_node * (experiment.nodes or 1) if experiment.launcher else 1)
@@ -95,39 +90,59 @@ class Executor(submitit.Executor):
             return [Job(run.dir, run.id, ranks)]
         return [Job(run.dir / TRIALS_NAME / str(number), f"{run.id}.{number}", ranks) for number in range(len(calls))]
 
-    def _plan(self, calls: Sequence[DelayedSubmission]) -> Plan:
-        problems, progress = Problems(), Lines()
-        config = load_config(problems, LOCAL_CALLER)
-        overrides = Overrides({key: text for key, text in self.parameters.items() if key != "parallel"})
-        experiment, source = load_file(self.experiment, overrides, problems, config.defaults, needs_run=False)
+    def _plan(self, calls: Sequence[DelayedSubmission], values: Sequence[Mapping[str, str]]) -> Plan:
+        problems, progress, settings = Problems(), Lines(), to_settings(self.parameters)
+        config, overrides = load_config(problems, LOCAL_CALLER), Overrides(settings.keys)
+        if self.experiment:
+            experiment, source = load_file(self.experiment, overrides, problems, config.defaults, needs_run=False)
+        else:
+            experiment, source = load_command(["python"], overrides, problems, config.defaults)
         site = site_settings(config.defaults, source.project, problems)
         problems.raise_if_any()
-        if where := experiment.where("steps"):
-            raise InputError(f"{where}: an Executor cannot run a pipeline. Give it a file without `steps`.")
-        if host := router.host_for(config, None, experiment.partition):
-            raise InputError(f"An Executor's results come through shared storage, so run this program on {host.name}.")
-        if refusal := missing_feature(config, experiment.partition, Feature.SHARED_STORAGE):
-            raise InputError(f"An Executor's results come through shared storage, and {refusal}")
+        _check_place(experiment, config)
         if experiment.sweep:
             progress.warn(
                 "The file's `sweep` is ignored, because the calls are the trials. Each swept var has its first value."
             )
-        parallel = self.parameters.get("parallel") or (experiment.sweep and experiment.sweep.parallel)
+        parallel = settings.parallel or (experiment.sweep and experiment.sweep.parallel) or None
         python = "python" if experiment.environment_key or site.modules_for(experiment) else sys.executable
-        command = (python, str(runtime_folder(config.storage, create=False) / "_hpckit_call.py"))
-        experiment = _with_checkpoints(replace(experiment, run=command, sweep=None), calls)
-        if len(calls) > 1:
-            params = {"HPCKIT_RUN_CALL": Param("int", high=len(calls) - 1)}
-            experiment = replace(experiment, sweep=Sweep(params, parallel=int(parallel) if parallel else None))
+        program = str(runtime_folder(config.storage, create=False) / "_hpckit_call.py")
+        command = (*(shlex.split(settings.python) if settings.python else [python]), program)
+        experiment = replace(experiment, run=command, args=None, sweep=None)
+        experiment = _with_checkpoints(_with_tasks(experiment, settings), calls, settings)
+        experiment = _with_trials(experiment, len(calls), values, parallel)
+        setup = "\n".join(filter(None, [experiment.setup, *settings.setup])) or None
+        experiment = replace(experiment, setup=setup, outputs=(*experiment.outputs, *self._outputs_in(source)))
         (plan,) = Planner(config, SubmitOptions(), problems, progress).plan(
             [JobRequest(experiment, source, site, overrides)]
         )
-        if python != sys.executable:
+        if python != sys.executable and not (settings.python or settings.setup):
             _check_environment(plan)
         return plan
 
+    def _outputs_in(self, source: Source) -> list[str]:
+        folders = (folder.resolve() for folder in self.output_folders)
+        inside = (folder for folder in folders if folder.is_relative_to(source.project))
+        return [os.path.relpath(folder, source.folder) for folder in inside if not source.folder.is_relative_to(folder)]
 
-def _with_checkpoints(experiment: Experiment, calls: Sequence[DelayedSubmission]) -> Experiment:
+
+def _check_place(experiment: Experiment, config: Config) -> None:
+    if where := experiment.where("steps"):
+        raise InputError(f"{where}: an Executor cannot run a pipeline. Give it a file without `steps`.")
+    if host := router.host_for(config, None, experiment.partition):
+        raise InputError(f"An Executor's results come through shared storage, so run this program on {host.name}.")
+    if refusal := missing_feature(config, experiment.partition, Feature.SHARED_STORAGE):
+        raise InputError(f"An Executor's results come through shared storage, and {refusal}")
+
+
+def _with_tasks(experiment: Experiment, settings: Settings) -> Experiment:
+    """One task on each node is what a file's own launcher gets anyway."""
+    if not settings.tasks or (settings.tasks == 1 and (experiment.launcher or (experiment.nodes or 1) == 1)):
+        return experiment
+    return replace(experiment, launcher=experiment.launcher or "srun", tasks=settings.tasks)
+
+
+def _with_checkpoints(experiment: Experiment, calls: Sequence[DelayedSubmission], settings: Settings) -> Experiment:
     if not any(
         hasattr(call.function, "checkpoint") or hasattr(call.function, "__submitit_checkpoint__") for call in calls
     ):
@@ -135,8 +150,30 @@ def _with_checkpoints(experiment: Experiment, calls: Sequence[DelayedSubmission]
     if not experiment.requeue and "requeue" in experiment.origins:
         return experiment
     usual = min(DEFAULT_WARNING.before, (experiment.time or 10**9) // 4)
-    notice = Notice(experiment.warn.before if experiment.warn else max(usual, 1), "USR2")
-    return replace(experiment, requeue=experiment.requeue or _RESTARTS, warn=notice)
+    before = experiment.warn.before if experiment.warn else 0
+    if settings.warn_before:
+        before = min(settings.warn_before, (experiment.time or 10**9) * 3 // 4)
+    restarts = (experiment.requeue or _RESTARTS) if settings.restarts is None else settings.restarts
+    return replace(experiment, requeue=restarts or None, warn=Notice(before or max(usual, 1), "USR2"))
+
+
+def _with_trials(
+    experiment: Experiment, count: int, values: Sequence[Mapping[str, str]], parallel: int | None
+) -> Experiment:
+    if not values:
+        sweep = Sweep({_CALL: Param("int", high=count - 1)}, parallel=parallel) if count > 1 else None
+        return replace(experiment, sweep=sweep)
+    if any(own.keys() != values[0].keys() for own in values):
+        raise InputError("The jobs of one launch must override the same keys. Launch the others separately.")
+    varied = [name for name, text in values[0].items() if any(own[name] != text for own in values)]
+    trials = [{_CALL: str(number), **{name: own[name] for name in varied}} for number, own in enumerate(values)]
+    sweep = Sweep(combinations=trials, parallel=parallel) if count > 1 else None
+    # The file's own vars stay environment variables, because the program's config does not have them.
+    kept = {name: text for name, text in experiment.vars.items() if name not in values[0]}
+    if any("$" in text for text in kept.values()):
+        raise InputError("With the Hydra launcher, a var of the file cannot hold a `$`. Set it under `env`.")
+    run, env = (*experiment.run, "${args}"), {**kept, **experiment.env}
+    return replace(experiment, run=run, args="hydra", vars=values[0], env=env, sweep=sweep)
 
 
 def _check_environment(plan: Plan) -> None:

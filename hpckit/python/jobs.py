@@ -1,5 +1,6 @@
 """A submitit job that is one of hpckit's runs or trials."""
 
+import re
 import time
 import zipfile
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 from hpckit.core import cancel, wait
 from hpckit.core.status import reconcile
 from hpckit.runs.kinds import LOG_NAME, TRIALS_NAME
-from hpckit.runs.run import CALLS_NAME, Run
+from hpckit.runs.run import CALLS_NAME, STOP_NAME, Run
 from hpckit.runs.status import Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trial, Trials
@@ -98,6 +99,19 @@ class Job(submitit.Job[R]):
         with zipfile.ZipFile((run.sweep or run).dir / CALLS_NAME) as calls:
             call: DelayedSubmission = cloudpickle.loads(calls.read(run.experiment.vars.get("HPCKIT_RUN_CALL", "0")))
         return call
+
+    def _get_logs_string(self, name: str) -> str | None:
+        """The tasks share one log, in which each line has its rank in front."""
+        if not self.paths.stdout.exists():
+            return None
+        text = self.paths.stdout.read_text(errors="replace")
+        if not re.search(r"(?m)^\[rank[0-9]+\]:", text) or not self._look()[0].experiment.launcher:
+            return text
+        return "".join(re.findall(rf"(?m)^\[rank{self.task_id}\]:(.*\n)", text))
+
+    def _interrupt(self, timeout: bool = False) -> None:
+        """Send the warning. submitit's examples call this to try a checkpoint."""
+        (self.paths.folder / STOP_NAME).touch()
 
     def cancel(self, check: bool = True) -> None:
         run, _ = self._look()

@@ -137,6 +137,11 @@ def submit(
     mem: str | None = None,
     time: str | None = None,
     nodes: int | None = None,
+    account: str | None = None,
+    qos: str | None = None,
+    constraint: str | None = None,
+    array: str | None = None,
+    sbatch: Mapping[str, object] | None = None,
     hold: bool = False,
     after: Run | str | Iterable[Run | str] = (),
     from_step: str | None = None,
@@ -153,6 +158,12 @@ def submit(
         raise InputError(f"parallel is {parallel}. Make it a whole number of 1 or more.")
     keys = {"name": name, "partition": partition, "gpus": gpus, "cpus": cpus, "mem": mem, "time": time}
     keys |= {"nodes": nodes, "max_price": max_price, "max_cost": max_cost}
+    keys |= {"account": account, "qos": qos, "constraint": constraint, "array": array}
+    keys |= {
+        f"sbatch.{option}": "" if value is True else str(value)
+        for option, value in (sbatch or {}).items()
+        if value not in (False, None)
+    }
     overrides = Overrides(
         keys={key: str(value) for key, value in keys.items() if value is not None},
         assignments=[f"{var}={value}" for var, value in (vars or {}).items()],

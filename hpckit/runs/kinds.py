@@ -1,5 +1,6 @@
 """The kinds of run. Each knows its scripts, its folders and its logs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,7 +98,9 @@ class SbatchScript(Kind):
         # The kernel reads a `#!` line as a program and at most one argument.
         interpreter = self.text.partition("\n")[0][2:].strip().split(maxsplit=1)
         command = [*interpreter, str(paths.dir / OWN_SCRIPT_NAME), *self.batch["arguments"]]
-        return {SCRIPT_NAME: render_wrapper(self.batch, self.header, command, paths)}
+        asks_for_its_path = re.search(r"(?i)scontrol.*\bcommand\b|squeue.*(%[-.0-9]*o|command)", self.text, re.DOTALL)
+        own_path = source.file if asks_for_its_path else None
+        return {SCRIPT_NAME: render_wrapper(self.batch, self.header, command, paths, own_path)}
 
     def start_dir(self, folder: Path) -> Path:
         return Path(self.batch["workdir"])

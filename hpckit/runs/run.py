@@ -45,7 +45,7 @@ OWN_NAMES = lazy_pattern(
     r"work|\.env|hpckit-(run\.json|job(-[0-9]+)?\.sh|job\.log|events|script|stop|done|copy|launch\.sh|ending|failed"
     r"|manifest\.json\.gz|changed|missed|taken|overwritten|chosen|copied|after\.json|packages|attempt-[0-9]+"
     r"|keys|cancel|missing|resume-[0-9.]+|trials|trial\.sh|metrics-read|metrics\.json|experiment\.yaml|usage-.*"
-    r"|container|models|progress(\.tmp)?|stacks-[0-9]+\.txt|notices)"
+    r"|bin|container|models|progress(\.tmp)?|stacks-[0-9]+\.txt|notices)"
 )
 
 _LONGEST_SUBMIT = 600  # seconds; sbatch itself retries a busy controller for about two minutes

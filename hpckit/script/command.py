@@ -4,6 +4,7 @@ import re
 
 from hpckit.script import quoting
 from hpckit.script.layout import Script
+from hpckit.spec.arguments import PLACEHOLDER, is_argument, shell_name
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.training import LAUNCHERS
 
@@ -12,9 +13,22 @@ _EXIT_ON_ERROR = """set -E; trap 'hpckit_code=$?; [[ $- != *e* ]] || exit "$hpck
 
 
 def command_text(experiment: Experiment) -> str:
-    if isinstance(experiment.run, str):
-        return experiment.run
-    return quoting.command_line(experiment.run, experiment.vars)
+    run = experiment.run
+    if not experiment.args:
+        return run if isinstance(run, str) else quoting.command_line(run, experiment.vars)
+    text = run if isinstance(run, str) else quoting.command_line(run, [*experiment.vars, "args"])
+    words = [_argument(name, experiment) for name in experiment.vars if is_argument(name)]
+    return re.sub(PLACEHOLDER, lambda _: " ".join(words), text)
+
+
+def _argument(name: str, experiment: Experiment) -> str:
+    """The value comes from a variable, so it stays text, and each trial and each attempt has its own."""
+    variable = shell_name(name)
+    if experiment.args == "flags":
+        return f'"--{name}=${{{variable}}}"'
+    if name.startswith("~"):  # Hydra removes a key with ~NAME.
+        return f'"{name}${{{variable}:+=${variable}}}"'
+    return f'"{name}=${{{variable}}}"'
 
 
 def users_lines(text: str) -> str:

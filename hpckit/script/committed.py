@@ -10,6 +10,7 @@ from hpckit.script.directives import directive_lines, options_for
 from hpckit.script.layout import EXPORT_MARKER_FILES, STRICT_MODE, Script, paragraphs
 from hpckit.script.prepared import assets_file_for, variables_of_assets
 from hpckit.script.runtime import RUNTIME_LINE
+from hpckit.spec.arguments import shell_name
 from hpckit.spec.env_files import LOCK_ENDING, PINS_NAME
 from hpckit.spec.experiment import DATA_FOLDERS, Experiment, is_rooted
 from hpckit.spec.project import Source
@@ -131,7 +132,7 @@ def _add_vars(script: Script, experiment: Experiment, source: Source, takes_argu
     swept = experiment.sweep.names if experiment.sweep else []
     used_by_assets = variables_of_assets(experiment, source)
     fixed = [name for name in experiment.vars if name in swept or name in used_by_assets]
-    settable = [name for name in experiment.vars if name not in fixed]
+    settable = [name for name in experiment.vars if name not in fixed and name.isidentifier()]
     script.set(vars=settable + fixed, fixed_vars=fixed, takes_arguments=takes_arguments)
     script.main.append('hpckit_read_arguments "$@"')
     script.experiment += environment.var_exports(experiment, swept)
@@ -174,6 +175,7 @@ def _add_trial(script: Script, experiment: Experiment) -> None:
 
 
 def _export_param(name: str, param: Param, stride: int) -> str:
+    name = shell_name(name)
     index = f"hpckit_trial / {stride} % {param.size}" if stride > 1 else f"hpckit_trial % {param.size}"
     if param.kind == "choice":
         return f"hpckit_values={quoting.array(param.choices)}; export {name}=${{hpckit_values[{index}]}}"

@@ -8,6 +8,7 @@ from hpckit.environments.registry import environment_for
 from hpckit.script import quoting
 from hpckit.script.layout import Script
 from hpckit.script.prepared import CACHE_VARIABLES, AssetPaths
+from hpckit.spec.arguments import shell_name
 from hpckit.spec.experiment import VARIABLE, Experiment, is_rooted, resolve_path
 from hpckit.spec.site import Site
 
@@ -81,12 +82,14 @@ def default_exports(experiment: Experiment, is_submitted: bool) -> list[str]:
 
 
 def var_exports(experiment: Experiment, swept: Container[str] = ()) -> list[str]:
-    words = [f"{name}={quoting.word(value)}" for name, value in experiment.vars.items() if name not in swept]
+    words = [
+        f"{shell_name(name)}={quoting.word(value)}" for name, value in experiment.vars.items() if name not in swept
+    ]
     return [f"export {line}" for line in quoting.fill_lines(words)]
 
 
 def on_resume_exports(experiment: Experiment) -> list[str]:
-    words = [f"{name}={quoting.word(value)}" for name, value in experiment.on_resume.items()]
+    words = [f"{shell_name(name)}={quoting.word(value)}" for name, value in experiment.on_resume.items()]
     return [f"if ((HPCKIT_ATTEMPT > 1)); then export {' '.join(words)}; fi"] if words else []
 
 

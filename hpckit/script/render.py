@@ -13,6 +13,7 @@ from hpckit.script.directives import directive_lines, literal_pattern, options_f
 from hpckit.script.layout import EXPORT_MARKER_FILES, STRICT_MODE, Script, paragraphs
 from hpckit.script.prepared import AssetPaths
 from hpckit.script.runtime import functions_for
+from hpckit.spec.arguments import shell_name
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import Source
 from hpckit.spec.site import Site
@@ -111,7 +112,7 @@ def render_session(experiment: Experiment, source: Source, site: Site, run: RunP
     title = f"# Debug session {printable(run.id)}, made by hpckit."
     script = Script(head=[title, *directive_lines(_options(experiment, site, run))])
     script.export(HPCKIT_RUN_ID=run.id, HPCKIT_RUN_DIR=run.dir, HPCKIT_RUN_CODE=source.project)
-    kept = ["CUDA_VISIBLE_DEVICES", *experiment.vars, *experiment.env]
+    kept = ["CUDA_VISIBLE_DEVICES", *map(shell_name, experiment.vars), *experiment.env]
     if experiment.environment_key or site.modules_for(experiment):
         kept += ["PATH", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "VIRTUAL_ENV"]
     if run.asset_paths:
@@ -147,7 +148,9 @@ def render_session(experiment: Experiment, source: Source, site: Site, run: RunP
     return script.text()
 
 
-def render_wrapper(batch: Mapping[str, Any], header: Sequence[str], argv: Sequence[str], run: RunPaths) -> str:
+def render_wrapper(
+    batch: Mapping[str, Any], header: Sequence[str], argv: Sequence[str], run: RunPaths, own_path: Path | None
+) -> str:
     """The script that starts an existing one. `header` is repeated untouched, so that Slurm reads the directives."""
     what = f"hpckit starts {printable(batch['file_name'])} as it is, passes signals on, and notes how it ends."
     script = Script(head=[*header, "", f"# Run {printable(run.id)}: {what}"])
@@ -161,6 +164,9 @@ def render_wrapper(batch: Mapping[str, Any], header: Sequence[str], argv: Sequen
         script.main.append("hpckit_start_samplers")
     if run.profiler:
         script.main += [f"export HPCKIT_RUN_PROFILER={run.profiler}", "hpckit_extend_pythonpath"]
+    if own_path:
+        script.export(HPCKIT_RUN_OWN_PATH=own_path)
+        script.main.append("hpckit_report_own_path")
     script.main.append("hpckit_run_existing")
     if not batch["is_array"]:
         script.main.append("hpckit_end_samplers")
@@ -185,7 +191,7 @@ def render_in_environment(
 
     Inside a `job`, the command also gets that job's code, mounts and GPUs.
     """
-    alone = replace(experiment, run=run, setup=None, launcher=None)
+    alone = replace(experiment, run=run, args=None, setup=None, launcher=None)
     script = Script(main=[STRICT_MODE, f"cd {quoting.word(source.folder)}"])
     script.export(HPCKIT_RUN_CODE=job.code if job else source.project)
     script.activation += environment.asset_lines(alone, paths, None)
@@ -274,7 +280,7 @@ def _add_experiment(
 
     set_later = [*swept, *run.chosen_vars]
     script.experiment += environment.var_exports(experiment, set_later)
-    script.experiment += [f"export {name}=${{HPCKIT_RUN_VAR_{name}?}}" for name in set_later]
+    script.experiment += [f"export {name}=${{HPCKIT_RUN_VAR_{name}?}}" for name in map(shell_name, set_later)]
     script.experiment += [*environment.on_resume_exports(experiment), *environment.before_setup(experiment)]
     script.experiment += ["hpckit_extend_pythonpath", "PATH=$(hpckit_frozen_path)"]
     if experiment.setup:

@@ -26,6 +26,7 @@ _OTHERS = frozenset(
 )
 _KNOWN = _FLAGS | _OTHERS | set(_LONG_BY_SHORT.values())
 _SYNONYMS = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters", "workdir": "chdir"}
+_HERE_DOCUMENT = re.compile(r"""(?s)(?<!<)<<-? *\\?['"]?([A-Za-z_]\w*)\b.*?\n\s*\1(?=\n|\Z)""")
 _WORD = re.compile(r"""(?:\\.?|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^\s"'\\#])+""")
 
 
@@ -58,7 +59,8 @@ def read_batch_script(text: str, name: str, problems: Problems) -> BatchScript:
                 components.append([])
                 del words[0]
             components[-1] += [_Word(word, number) for word in words]
-    ignored = [number for number, line in enumerate(lines, 1) if number > end and line.startswith("#SBATCH")]
+    commands = _HERE_DOCUMENT.sub(lambda found: "\n" * found[0].count("\n"), text).split("\n")  # It may write a script.
+    ignored = [number for number, line in enumerate(commands, 1) if number > end and line.startswith("#SBATCH")]
     return BatchScript(lines[1:end], [_options(words, name, problems) for words in components], ignored)
 
 
@@ -91,7 +93,7 @@ def _options(words: list[_Word], name: str, problems: Problems) -> dict[str, Dir
         value: str | None
         if word.startswith("--"):
             typed, equals, attached = word[2:].partition("=")
-            option, value = _long_name(typed), attached if equals else None
+            option, value = long_name(typed), attached if equals else None
         elif word[0] == "-" and word[1:2] in _LONG_BY_SHORT:
             option, value = _LONG_BY_SHORT[word[1]], word[2:] or None
             if value and option in _FLAGS and option != "no-kill":  # This is a group of flags, such as -HO.
@@ -118,7 +120,7 @@ def _takes_next_word(option: str, following: list[_Word]) -> bool:
     return bool(following) and not following[0].text.startswith("-")
 
 
-def _long_name(typed: str) -> str:
+def long_name(typed: str) -> str:
     """sbatch accepts any prefix of a name that matches only one option."""
     if typed in _KNOWN or typed in _SYNONYMS:
         return _SYNONYMS.get(typed, typed)

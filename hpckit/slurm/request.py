@@ -29,10 +29,11 @@ class Request(NamedTuple):
     gpus: Gpus  # on one node
     total_cpus: int
     total_gpus: Gpus
+    total_mem: int
 
     def totals(self) -> dict[str, int]:
         """Return the amounts for the whole job, by Slurm's names for resources."""
-        return {"node": self.nodes, "cpu": self.total_cpus, "mem": self.mem * self.nodes} | _gpu_tres(self.total_gpus)
+        return {"node": self.nodes, "cpu": self.total_cpus, "mem": self.total_mem} | _gpu_tres(self.total_gpus)
 
     def per_node(self) -> dict[str, int]:
         return {"cpu": self.cpus, "mem": self.mem} | _gpu_tres(self.gpus)
@@ -51,6 +52,10 @@ def read_request(options: Options) -> Request:
     if count.get("ntasks"):  # --ntasks-per-node is then only an upper bound.
         total_tasks = count["ntasks"]
         tasks = on_busiest_node(total_tasks)
+        if most := count.get("ntasks-per-node"):
+            nodes = max(nodes, math.ceil(total_tasks / most))
+            tasks = math.ceil(total_tasks / max(nodes, max_nodes or 0))
+        nodes = min(nodes, total_tasks)  # sbatch lowers it too.
     else:
         tasks = count.get("ntasks-per-node") or 1
         total_tasks = tasks * nodes
@@ -65,7 +70,12 @@ def read_request(options: Options) -> Request:
 
     cpus_per_task, cpus_per_gpu = count.get("cpus-per-task") or 1, count.get("cpus-per-gpu", 0)
     cpus = max(tasks * cpus_per_task, cpus_per_gpu * sum(gpus.values()), count.get("mincpus", 0))
-    mem_factors = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": sum(gpus.values())}
+    total_cpus = max(total_tasks * cpus_per_task, cpus_per_gpu * sum(total_gpus.values()))
+
+    def memory(nodes: int, cpus: int, gpus: Gpus) -> int:
+        factors = {"mem": nodes, "mem-per-cpu": cpus, "mem-per-gpu": sum(gpus.values())}
+        return max((megabytes(text.get(name)) or 0) * factor for name, factor in factors.items())
+
     time = None
     with suppress(KeyError, BadValue):
         time = parse_duration(text.get("time-min") or text["time"])
@@ -78,10 +88,11 @@ def read_request(options: Options) -> Request:
         time=time,
         nodes=nodes,
         cpus=cpus,
-        mem=max((megabytes(text.get(name)) or 0) * factor for name, factor in mem_factors.items()),
+        mem=memory(1, cpus, gpus),
         gpus=gpus,
-        total_cpus=max(total_tasks * cpus_per_task, cpus_per_gpu * sum(total_gpus.values())),
+        total_cpus=total_cpus,
         total_gpus=total_gpus,
+        total_mem=memory(nodes, total_cpus, total_gpus),
     )
 
 

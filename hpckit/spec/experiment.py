@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
-from hpckit.spec import clouds, env_files, outcomes, training, values
+from hpckit.spec import arguments, clouds, env_files, outcomes, training, values
 from hpckit.spec.env_files import EnvSpec
 from hpckit.spec.notify import Notify, read_notify
 from hpckit.spec.outcomes import Metric, Results
@@ -83,6 +83,7 @@ class Experiment:
     name: Annotated[str, Key(values.run_name)]
     run: Annotated[str | tuple[str, ...], Key(values.command)]  # bash, or an argv
     vars: Mapping[str, str] = field(default_factory=dict)  # `settings` reads the mappings, entry by entry.
+    args: Annotated[str | None, Key(arguments.read_style)] = None
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: Annotated[tuple[str, ...], Key(values.secret_names)] = ()
     partition: Annotated[str | None, Key(values.partitions)] = None
@@ -109,6 +110,7 @@ class Experiment:
     datasets: Annotated[tuple[Repo, ...], Key(read_datasets, write_repos)] = ()
     launcher: Annotated[str | None, Key(training.launcher)] = None
     procs: Annotated[int | None, Key(training.procs)] = None
+    tasks: int | None = None  # the ranks on each node, whatever its GPUs. Only an Executor sets this.
     requeue: Annotated[int | None, Key(training.requeue)] = None  # the most restarts
     warn: Annotated[Notice | None, Key(training.warn, Notice.as_typed)] = None  # `warning` adds the default.
     recover: Annotated[Recover | None, Key(training.recover, Recover.as_typed)] = None
@@ -167,7 +169,7 @@ class Experiment:
     def ranks_per_node(self) -> int:
         if not self.launcher:
             return 1
-        return self.gpu_count or self.procs or 1
+        return self.tasks or self.gpu_count or self.procs or 1
 
     @property
     def warning(self) -> Notice | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpckit.errors import InputError
-from hpckit.spec import env_checks, sbatch_options, sizes, sweep, training_checks, values
+from hpckit.spec import arguments, env_checks, sbatch_options, sizes, sweep, training_checks, values
 from hpckit.spec.config import Defaults, project_defaults
 from hpckit.spec.experiment import ENVIRONMENT_KEYS, VARIABLE, Experiment
 from hpckit.spec.problems import BadValue, Problems, did_you_mean, shown
@@ -209,7 +209,11 @@ class _FileChain:
 
 def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Experiment:
     merged: Layer = {}
-    for layer in (*layers, read_layer(_as_nodes(overrides.keys), ".", problems)):
+    flags = dict(overrides.keys)
+    if "array" in flags:
+        with problems.at("--array"):
+            overrides = _with_array(overrides, flags.pop("array"))
+    for layer in (*layers, read_layer(_as_nodes(flags), ".", problems)):
         _merge(merged, layer, problems)
     _add_sweep(merged, overrides, problems)
     for assignment in overrides.assignments:
@@ -227,11 +231,23 @@ def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Ex
             keys[key] = setting.value
     keys.setdefault("name", layers[0]["name"].value)
     experiment = Experiment(**keys, origins={key: setting.where for key, setting in merged.items()})
+    if experiment.args and experiment.run:
+        with problems.at(experiment.where("run", "args")):
+            experiment = replace(experiment, run=arguments.with_placeholder(experiment.run))
     experiment = _without_bad_repos(experiment, problems)
     env_checks.check(experiment, problems)
     training_checks.check(experiment, problems)
     sizes.check(experiment, problems)
     return experiment
+
+
+def _with_array(overrides: Overrides, typed: str) -> Overrides:
+    """For an experiment, an array is a sweep over SLURM_ARRAY_TASK_ID."""
+    tasks, parallel = sweep.read_array(typed)
+    if any(assignment.startswith(f"{values.ARRAY_TASK}=") for assignment in overrides.assignments):
+        return overrides  # The command that `why` suggests for one trial has both flags.
+    sweeps = [*overrides.sweeps, f"{values.ARRAY_TASK}={tasks}"]
+    return overrides._replace(sweeps=sweeps, parallel=overrides.parallel or parallel)
 
 
 def _as_nodes(flags: Mapping[str, str]) -> dict[str, Node]:
@@ -318,7 +334,8 @@ def _assigned(assignment: str, merged: Layer) -> Layer:
     name, equals, value = assignment.partition("=")
     if not equals:
         raise BadValue(f"{shown(assignment)} has no value. Write it like -s lr=1e-3.")
-    if f"vars.{values.var_name(name)}" not in merged:
+    if f"vars.{values.var_name(name)}" not in merged and not _has_args(merged) and name != values.ARRAY_TASK:
+        _refuse_argument_name(name)
         declared = [key.removeprefix("vars.") for key in merged if key.startswith("vars.")]
         guess = did_you_mean(name, declared)
         listed = f" The vars are: {', '.join(declared)}." if declared else ""
@@ -332,7 +349,24 @@ def _check_names(merged: Layer, problems: Problems) -> None:
     secrets = merged.get("secrets", Setting(None, "")).value or ()
     for key, setting in merged.items():
         group, _, name = key.partition(".")
+        if group == "vars" and not _has_args(merged):
+            with problems.at(setting.where):
+                _refuse_argument_name(name)
+        if key == "vars.args" and _has_args(merged):
+            problems.add(setting.where, "with the key `args`, ${args} means all vars. Give this var another name.")
         if group in ("vars", "env") and name in secrets:
             problems.add(setting.where, f"{name} is a secret, and this would record it. Move its value to .env.")
         elif group == "env" and f"vars.{name}" in merged and setting.value not in (f"${name}", f"${{{name}}}"):
             problems.add(setting.where, f"{name} is also a var, and vars are exported already. Keep one.")
+
+
+def _has_args(merged: Layer) -> bool:
+    return "args" in merged and bool(merged["args"].value)
+
+
+def _refuse_argument_name(name: str) -> None:
+    try:
+        if not name.isidentifier():
+            values.env_name(name)
+    except BadValue as error:
+        raise BadValue(f"{error} To pass it as an argument, add `args: hydra` or `args: flags`.") from None

@@ -8,7 +8,7 @@ from hpckit.spec.problems import BadValue, shown
 from hpckit.spec.yamltree import Node
 
 FROM_THE_ENVIRONMENT = "$HF_REPO"
-_GOALS = {word: word[:3] for word in ("min", "minimize", "minimise", "max", "maximize", "maximise")}
+GOALS = {word: word[:3] for word in ("min", "minimize", "minimise", "max", "maximize", "maximise")}
 NO_STEP = "value number"  # the axis of a metric that has no step, so that hpckit has only counted its values
 SUMMARIES = ("last", "best", "mean")
 
@@ -32,7 +32,7 @@ def metric(node: Node) -> Metric:
     if "name" not in given:
         raise BadValue("`name` is missing. Write it like `metric: {name: val_loss, goal: min}`.")
     goal = values.line(given["goal"]).lower() if "goal" in given else None
-    if goal and goal not in _GOALS:
+    if goal and goal not in GOALS:
         raise BadValue(f"{shown(goal)} is not a goal. Write min or max.")
     pattern = _pattern(values.line(given["pattern"])) if "pattern" in given else None
     summary = values.line(given["summary"]).lower() if "summary" in given else None
@@ -40,7 +40,7 @@ def metric(node: Node) -> Metric:
         raise BadValue(f"{shown(summary)} is not a summary. Write last, best or mean.")
     if summary == "best" and not goal:
         raise BadValue("`summary: best` needs to know which value is best. Add `goal: min` or `goal: max`.")
-    return Metric(values.line(given["name"]), goal and _GOALS[goal], pattern, summary)
+    return Metric(values.line(given["name"]), goal and GOALS[goal], pattern, summary)
 
 
 def _pattern(text: str) -> str:

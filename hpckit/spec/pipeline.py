@@ -66,18 +66,25 @@ def _read_step(name: str, file: ExperimentFile, problems: Problems) -> list[Laye
 def overrides_by_step(
     overrides: Overrides, steps: Mapping[str, Experiment], problems: Problems
 ) -> dict[str, Overrides]:
-    """-s goes to the steps that have the var, and --sweep to the sweeps that have it. Other flags go to every step."""
+    """-s goes to the steps that have the var, and --sweep to such sweeps. A new var goes to those with `args`."""
     sweeps = {name: step for name, step in steps.items() if step.sweep}
-    for typed in overrides.assignments:
+    declared = {var for step in steps.values() for var in step.vars}
+    if "array" in overrides.keys:
+        problems.add("--array", "a pipeline has several jobs. Give one of its steps a `sweep` instead.")
+
+    def takes(step: Experiment, typed: str) -> bool:
+        return _var_in(typed) in step.vars or bool(step.args and _var_in(typed) not in declared)
+
+    for typed in (typed for typed in overrides.assignments if not any(takes(step, typed) for step in steps.values())):
         _check_var("-s", _var_in(typed), "step", steps.values(), problems)
-    for typed in overrides.sweeps:
+    for typed in (typed for typed in overrides.sweeps if not any(takes(step, typed) for step in sweeps.values())):
         _check_var("--sweep", _var_in(typed), "step with a `sweep`", sweeps.values(), problems)
     if overrides.parallel and not sweeps:
         problems.add("--parallel", "no step has a `sweep`. Remove --parallel.")
     return {
         name: overrides._replace(
-            assignments=[typed for typed in overrides.assignments if _var_in(typed) in step.vars],
-            sweeps=[typed for typed in overrides.sweeps if step.sweep and _var_in(typed) in step.vars],
+            assignments=[typed for typed in overrides.assignments if takes(step, typed)],
+            sweeps=[typed for typed in overrides.sweeps if step.sweep and takes(step, typed)],
             parallel=overrides.parallel if step.sweep else None,
         )
         for name, step in steps.items()

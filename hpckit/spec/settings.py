@@ -23,7 +23,7 @@ _EXAMPLES = {
     "on_resume": "init_from: resume",
 }
 MAPPINGS = tuple(_EXAMPLES)
-_ALIASES = {"gpu": "gpus"}
+ALIASES = {"gpu": "gpus"}
 # What other tools call the same thing.
 _FOREIGN = {
     **dict.fromkeys(("command", "commands", "cmd", "script"), "run"),
@@ -49,7 +49,7 @@ def read_layer(entries: Mapping[str, Node], base: str, problems: Problems) -> La
     """Read the keys of one layer. `base` leads from the experiment's folder to the folder of the layer's file."""
     layer: Layer = {}
     for typed, node in entries.items():
-        key = _ALIASES.get(typed, typed)
+        key = ALIASES.get(typed, typed)
         with problems.at(node.where):
             if key in layer:
                 raise BadValue(f"`{key}` is set twice, under two spellings. Keep one.")

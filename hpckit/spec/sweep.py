@@ -13,7 +13,7 @@ from hpckit.util.patterns import lazy_pattern
 
 MAX_TRIALS = 100_000
 METHODS = ("grid", "random", "tpe")
-_KEYS = ("params", "combinations", "method", "trials", "parallel", "seed", "asha")
+KEYS = ("params", "combinations", "method", "trials", "parallel", "seed", "asha")
 _RANGE = lazy_pattern(r"(-?[0-9]{1,18}) ?\.\. ?(-?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
 # This matches a range in another syntax, the start of a list that a comma has split, or one of Hydra's functions.
 _NOT_A_VALUE = lazy_pattern(
@@ -180,9 +180,9 @@ class Sweep(NamedTuple):
 def read_sweep(node: Node) -> Sweep:
     if not isinstance(node.value, dict):
         raise BadValue("write it like `sweep: {params: {seed: 0..4}}`.")
-    if node.value and not node.value.keys() & _KEYS:
+    if node.value and not node.value.keys() & KEYS:
         raise BadValue("the values go under `params`, as in `sweep: {params: {seed: 0..4}}`.")
-    given = values.entries(node, _KEYS, "sweep")
+    given = values.entries(node, KEYS, "sweep")
     if "params" in given and isinstance(given["params"].value, list) and "combinations" not in given:
         given["combinations"] = given.pop("params")
     params = given["params"].value if "params" in given else {}
@@ -207,6 +207,24 @@ def read_flag(typed: str) -> tuple[str, Param]:
     if not equals or not text:
         raise BadValue(f"{shown(typed)} has no values. Write it like seed=0..9 or lr=1e-3,1e-4.")
     return values.var_name(name), _parse_values(name, text)
+
+
+def read_array(typed: str) -> tuple[str, int | None]:
+    """Turn sbatch's --array into the values for --sweep, and the most tasks that run at once."""
+    part = r"[0-9]{1,9}(-[0-9]{1,9}(:[1-9][0-9]{0,8})?)?"
+    if not re.fullmatch(rf"{part}(,{part})*(%[1-9][0-9]*)?", typed):
+        raise BadValue(f"{shown(typed)} is not a list of tasks. Write it like 0-9, 1,3,5 or 0-99%10.")
+    listed, _, parallel = typed.partition("%")
+    ranges = []
+    for text in listed.split(","):
+        first, *others = map(int, re.split("[-:]", text))
+        ranges.append(range(first, (others or [first])[0] + 1, *others[1:]))
+    if not all(ranges) or sum(map(len, ranges)) > MAX_TRIALS:
+        raise BadValue(f"each range must go from low to high, and there may be {MAX_TRIALS:,} tasks at most.")
+    tasks = ",".join(map(str, sorted(set().union(*ranges))))
+    if len(ranges) == 1:
+        tasks = f"{ranges[0].start}..{ranges[0][-1]}..{ranges[0].step}"
+    return tasks, int(parallel) if parallel else None
 
 
 def _param(name: str, node: Node) -> Param:

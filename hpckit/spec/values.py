@@ -11,6 +11,7 @@ from hpckit.spec.yamltree import Node
 from hpckit.util.patterns import lazy_pattern
 
 MAX_NAME_BYTES = 100
+ARRAY_TASK = "SLURM_ARRAY_TASK_ID"  # the var that --array sweeps
 
 # Bash owns these: setting one fails, or changes how the rest of the script is read.
 _OWNED = lazy_pattern(
@@ -22,6 +23,7 @@ _SYSTEM_VARIABLES = lazy_pattern(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TMPDIR|LANG|CDPATH|PS4|PYTHON(PATH|HOME)|VIRTUAL_ENV|CUDA_VISIBLE_DEVICES"
     r"|(LD|LC|SLURM|SBATCH|SRUN|CONDA|HPCKIT)_\w+"
 )
+_ARGUMENT = lazy_pattern(r"[+~]{0,2}[A-Za-z_][A-Za-z0-9_./@-]*")
 _STARTS_A_COMMAND = lazy_pattern(
     r"\s*(\./\S+|python[\d.]*|bash|sh|cd|export|source|echo|mkdir|cp|rm|pip|uv|conda|module|srun|torchrun"
     r"|deepspeed|accelerate|nvidia-smi|ulimit|make)(\s|$)"
@@ -197,6 +199,9 @@ def env_name(name: str) -> str:
 
 
 def var_name(name: str) -> str:
+    """The name of an argument passes here too, because only the merged experiment shows whether it has `args`."""
+    if name == ARRAY_TASK or (_ARGUMENT.fullmatch(name) and not name.isidentifier()):
+        return name
     if _SYSTEM_VARIABLES.fullmatch(env_name(name)):
         raise BadValue(
             f"a var called {name} would change how the job runs. Choose another name, or set it under `env`."

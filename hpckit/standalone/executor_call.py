@@ -7,9 +7,11 @@ import signal
 import sys
 import traceback
 import zipfile
+from functools import partialmethod
 from typing import Any
 
 import cloudpickle
+from submitit.helpers import TorchDistributedEnvironment
 from submitit.slurm.slurm import SlurmJobEnvironment
 
 
@@ -44,6 +46,8 @@ def patch_job_environment() -> None:
         variables |= {"global_rank": "RANK", "local_rank": "LOCAL_RANK", "num_tasks": "WORLD_SIZE"}
     SlurmJobEnvironment._env.update(variables)
     SlurmJobEnvironment.job_id = property(lambda _: run_id)  # type: ignore[assignment,method-assign]
+    # hpckit's launcher has set RANK and its kin already, and submitit would refuse to set them again.
+    TorchDistributedEnvironment.export = partialmethod(TorchDistributedEnvironment.export, overwrite=True)  # type: ignore[assignment,method-assign]
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hpckit.metrics.score import Score
 from hpckit.runs.run import ATTEMPT_PREFIX, DONE_NAME, OWN_NAMES, STOP_NAME
 from hpckit.runs.trials import Trial
+from hpckit.spec.arguments import shell_name
 from hpckit.spec.project import TREE_NAME
 from hpckit.spec.states import State
 from hpckit.standalone.manifest import CHANGED_NAME, MISSED_NAME
@@ -59,7 +60,7 @@ class Slot:
         own = {**variables, "HPCKIT_RUN_ID": trial.id, "HPCKIT_RUN_DIR": str(trial.dir)}
         if starts_clean:
             own["HPCKIT_RUN_ATTEMPT_OFFSET"] = str(-len(trial.events().restarted(is_waiting=True)))
-        own |= {f"HPCKIT_RUN_VAR_{name}": self.experiment.vars[name] for name in trial.trials.spec.names}
+        own |= {f"HPCKIT_RUN_VAR_{shell_name(name)}": self.experiment.vars[name] for name in trial.trials.spec.names}
         with open(trial.log, "a") as log:
             if not is_first:
                 log.write(f"hpckit: resumed, on {trial.status.nodes}.\n")

@@ -76,3 +76,18 @@ hpckit_wait_briefly() {
   read -r -t 0.3 -u 9 _
   if (($? <= 128)); then sleep 1; fi
 } 2>/dev/null
+
+# A script may ask Slurm for its own path, to find the files beside it. Slurm would name this wrapper.
+# shellcheck disable=SC2016,SC2028 # The programs that are written here expand these.
+hpckit_report_own_path() {
+  local name real folder=$HPCKIT_RUN_DIR/hpckit-bin
+  mkdir -p "$folder"
+  for name in scontrol squeue; do
+    real=$(type -P "$name") || continue
+    {
+      printf '#!/bin/bash\nanswer=$(%q "$@") code=$?\n' "$real"
+      echo '[[ ! $answer ]] || printf "%s\n" "${answer//"$HPCKIT_RUN_DIR/hpckit-job.sh"/"$HPCKIT_RUN_OWN_PATH"}"; exit $code'
+    } >"$folder/$SLURM_JOB_ID" && chmod +x "$folder/$SLURM_JOB_ID" && mv "$folder/$SLURM_JOB_ID" "$folder/$name"
+  done
+  PATH=$folder:$PATH
+}

@@ -1,11 +1,15 @@
 """sbatch scripts that people already have."""
 
+import itertools
+import json
 from pathlib import Path
 
 import pytest
 from support.site import until
 
 from hpckit.slurm.batch_script import read_batch_script
+from hpckit.slurm.records import megabytes
+from hpckit.slurm.request import read_request
 from hpckit.spec.problems import Problems
 
 
@@ -185,3 +189,72 @@ def test_any_interpreter_and_no_slurm(local):
     run = local.finish("job.py", "-p", "local")
     assert run["text"] == f"{local.project} 3\n"
     assert Path(run["log"]).parent == Path(run["dir"])
+
+
+def test_flags_come_first_then_the_script_and_then_the_shells_variables(slurm):
+    script = "#!/bin/bash\n#SBATCH --time=7\necho $SLURM_ARRAY_TASK_ID $WORD\ncat >inner <<'E'\n#SBATCH -p x\nE"
+    slurm.write({"job.sbatch": script, "exp.yaml": "run: 'true'\ntime: 7m"})
+    variables = {
+        "SBATCH_PARTITION": "a800",
+        "SBATCH_TIMELIMIT": "9",
+        "SBATCH_CONSTRAINT": "nosuch",
+        "SBATCH_MEM_PER_NODE": "700",
+    }
+    for file, more in (("exp.yaml", []), ("job.sbatch", ["--array", "4", "--sbatch", "export=ALL,WORD=a"])):
+        done = slurm.hpckit("submit", file, "-C", "ib", "--sbatch", "nice=3", "--wait", "--json", *more, env=variables)
+        assert "Ignoring SBATCH_CONSTRAINT, SBATCH_TIMELIMIT." in done.stderr
+        assert "ignores this directive" not in done.stderr
+        (run,) = json.loads(done.stdout)
+        told = slurm.sh(f"scontrol show job {run['job_ids'][0]}")
+        assert all(word in told for word in ("Partition=a800", "Limit=00:07:00", "Features=ib", "Nice=3", "Node=700M"))
+    assert slurm.hpckit("logs", run["id"]).stdout == "4 a\n"
+
+
+def test_a_script_that_asks_slurm_for_its_path_finds_its_siblings(slurm):
+    own = "$(scontrol show job $SLURM_JOB_ID | awk -F= '/Command=/{print $2}')"
+    script = f'#!/bin/sh\n. "$(dirname "{own}")/common.sh"\nbasename "$(squeue -h -j $SLURM_JOB_ID -o %o)"'
+    slurm.write({"jobs/a.sbatch": script, "jobs/common.sh": "echo sibling"})
+    assert slurm.finish("jobs/a.sbatch")["text"] == "sibling\na.sbatch\n"
+
+
+@pytest.mark.parametrize(
+    ("directives", "message"),
+    [
+        ("-p a800 --gres=gpu:8", "--nodes 2 and start the program with srun"),
+        ("-o /gpfs/ada/%j.out", "there is no folder /gpfs here"),
+        ("--array=0-9999999", "over the cluster's MaxArraySize"),
+    ],
+)
+def test_advice_is_something_that_a_script_can_do(slurm, directives, message):
+    slurm.write({"job.sbatch": f"#!/bin/bash\n#SBATCH {directives}\ntrue"})
+    assert message in slurm.refused("check", "job.sbatch")
+
+
+def test_the_summary_of_a_request_is_what_slurm_allocates(slurm):
+    tasks = ["", "nodes=2", "ntasks=3", "ntasks=4 ntasks-per-node=2", "nodes=2 ntasks-per-node=2", "nodes=2 ntasks=3"]
+    gpus = ["", "gres=gpu:1", "gpus-per-node=a800:2", "gpus-per-task=a800:1", "gpus=2"]
+    others = ["mem=100M", "cpus-per-task=4 mem-per-cpu=100M", "cpus-per-gpu=3 mem-per-gpu=100M"]
+    asked = {}
+    for words in map(" ".join, itertools.product(tasks, gpus, others)):
+        command = ("sbatch", "--parsable", "-pa800", "-o/dev/null", "--wrap=true", *(f"--{w}" for w in words.split()))
+        is_complete = "per-gpu" not in words or words.count("gpu") > 2
+        if is_complete and not (done := slurm.call(*command, code=None)).returncode:
+            asked[done.stdout.strip()] = words
+
+    def allocations():
+        rows = slurm.sh(f"squeue -h -t all -j {','.join(asked)} -O JobID:20,State:20,tres-alloc:200").splitlines()
+        return all("COMPLETED" in row for row in rows) and [row.split() for row in rows]
+
+    assert len(asked) > 60
+    differences = []
+    for job_id, _, text in until(allocations):
+        real = dict(entry.split("=") for entry in text.split(","))
+        ours = read_request(dict(word.split("=") for word in asked[job_id].split())).totals()
+        real = [int(real["node"]), int(real["cpu"]), int(real.get("gres/gpu", 0)), megabytes(real["mem"])]
+        if real != [ours[name] for name in ("node", "cpu", "gres/gpu", "mem")]:
+            differences.append((asked[job_id], real, ours))
+    assert not differences, "\n".join(map(str, differences))
+    slurm.write({"job.sbatch": "#!/bin/bash\n#SBATCH -p a800 -n4 --ntasks-per-node=2 -c4 --gpus-per-task=a800:1\ntrue"})
+    assert "2 nodes, each with 2 a800 GPUs, 8 CPUs" in slurm.sh("hpckit check job.sbatch 2>&1")
+    slurm.write({"job.sbatch": "#!/bin/bash\n#SBATCH -p a800 -n4 -c4 --gpus-per-task=1\ntrue"})
+    assert "4 GPUs, 16 CPUs in all" in slurm.sh("hpckit check job.sbatch 2>&1")

@@ -19,7 +19,7 @@ def source(local):
     folder.mkdir()
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPO / name, folder)
-    for name in ("hpckit", *DATA_FOLDERS):
+    for name in ("hpckit", "hydra_plugins", *DATA_FOLDERS):
         shutil.copytree(REPO / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     local.sh("git init -q . && git add -A && git commit -qm all", cwd=folder)
     return folder
@@ -43,6 +43,7 @@ def test_the_wheel_holds_every_file_and_runs(local, source):
     (wheel,) = local.root.glob("hpckit_slurm-*.whl")
     tracked = local.call("git", "ls-files", "hpckit", *DATA_FOLDERS, cwd=source).stdout.splitlines()
     expected = {path if Path(path).parts[0] == "hpckit" else os.path.join("hpckit", path) for path in tracked}
+    expected.add("hydra_plugins/hpckit_launcher/__init__.py")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     install_and_run_hello(local, wheel)

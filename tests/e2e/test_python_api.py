@@ -181,3 +181,32 @@ def test_an_env_without_submitit_is_refused(local):
     check = "import pytest\nwith pytest.raises(hpckit.InputError, match='cannot import submitit'):\n"
     program(local, check + "  hpckit.Executor().submit(int)")
     assert local.json("ps") == []
+
+
+def test_submitits_own_executor_takes_slurms_parameters_and_starts_tasks(slurm):
+    program(
+        slurm,
+        """
+        import os, subprocess, pytest, submitit
+
+        def task():
+            where = submitit.helpers.TorchDistributedEnvironment().export()
+            print("I am", where.rank)
+            return where.rank, where.world_size, where.master_addr, os.environ["WORD"]
+
+        assert submitit.AutoExecutor("logs").cluster == "slurm"
+        executor = submitit.AutoExecutor("logs/%j", cluster="hpckit", slurm_max_num_timeout=2)
+        executor.update_parameters(nodes=2, tasks_per_node=2, cpus_per_task=3, gpus_per_node=1, timeout_min=9)
+        executor.update_parameters(slurm_partition="a800", slurm_setup=["export WORD=a"], slurm_mem=900)
+        executor.update_parameters(slurm_additional_parameters={"nice": 5})
+        job = executor.submit(task)
+        assert job.results() == [(rank, 4, "gpu-001", "a") for rank in range(4)]
+        hpckit.Run(job.job_id).wait()
+        assert (job.task(2).stdout(), job.stdout().count("I am")) == ("I am 2\\n", 4)
+        told = subprocess.check_output(["scontrol", "show", "job", job.get_info()["JobID"]], text=True)
+        assert all(word in told for word in ("NumCPUs=12", "Nice=5", "TimeLimit=00:09:00", "MinMemoryNode=900M"))
+        assert str(job.paths.stdout) in open("logs/hpckit-logs.txt").read()
+        with pytest.raises(hpckit.InputError, match="slurm_srun_args"):
+            executor.update_parameters(slurm_srun_args=["--cpu-bind=none"])
+        """,
+    )

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +26,7 @@ from hpckit.script.directives import omitted, options_for
 from hpckit.slurm import jobs
 from hpckit.slurm.commands import SlurmError
 from hpckit.slurm.sbatch import Reply, SubmitTest, drops_variables, read_test_reply, sbatch, sbatch_command
+from hpckit.slurm.sbatch_variables import read_variables
 from hpckit.slurm.site import cluster_name
 from hpckit.spec.problems import Problems
 from hpckit.spec.states import FINISHED_STATES, State
@@ -59,20 +59,20 @@ class SlurmBackend(Backend):
         self._live_ids: dict[str, list[str]] = {}  # of a sweep, whose earlier arrays may be long gone
 
     def check(self, request: JobRequest, problems: Problems) -> JobRequest:
-        experiment = request.experiment
-        # These variables would overrule the script. Some sites tell users to set the account this way, so it is
-        # used if the experiment names none.
-        stray = sorted(name for name in os.environ if name.startswith("SBATCH_") or name == "SLURM_HINT")
-        if os.environ.get("SBATCH_ACCOUNT") and experiment.account in (None, os.environ["SBATCH_ACCOUNT"]):
-            stray.remove("SBATCH_ACCOUNT")
-            if not experiment.account:
-                experiment = replace(experiment, account=os.environ["SBATCH_ACCOUNT"])
-                self.warn(f"The account is {experiment.account}, from SBATCH_ACCOUNT.")
-        if stray:
-            self.warn(f"Ignoring {', '.join(stray)}. Set such options with flags, or in the file or the config.")
-        if not request.existing and (left_out := omitted(experiment, request.site)):
+        given = dict(request.components()[0])
+        if (
+            request.experiment.gpus or request.experiment.launcher
+        ):  # `gpus: 0` is a choice, and a launcher needs the key.
+            given.setdefault("gres", "")
+        filled, ignored = read_variables(given)
+        for name, (option, value) in filled.items():
+            request = request.with_sbatch_option(option, value, name, problems)
+            self.warn(f"The {option} is {value}, from {name}.")
+        if ignored:
+            self.warn(f"Ignoring {', '.join(ignored)}. Set such options with flags, or in the file or the config.")
+        if not request.existing and (left_out := omitted(request.experiment, request.site)):
             self.warn(f"Left out, by the site's settings: {', '.join(left_out)}.")
-        return request._replace(experiment=experiment)
+        return request
 
     def _checker_for(self, plan: Plan) -> "Checker":
         from hpckit.checks.slurm_request import Checker

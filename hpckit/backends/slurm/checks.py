@@ -1,6 +1,7 @@
 """Comparing a request with the cluster: its partitions, its limits, and the disks that its nodes see."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from hpckit.backends import layout
 from hpckit.backends.request import JobRequest
 from hpckit.checks import storage
-from hpckit.checks.fit import ObstacleKind
+from hpckit.checks.fit import LAUNCHER_ADVICE, ObstacleKind
 from hpckit.checks.slurm_request import Checker, candidates, describe_fix
 from hpckit.checks.suggestions import Change
 from hpckit.environments.registry import environment_for
@@ -37,6 +38,8 @@ def check_resources(
         return
     if experiment.warning and experiment.time is None and checker.cluster:
         _check_warning(request, experiment.warning.before, checker.cluster, problems)
+    if request.existing and checker.cluster and not _fits_in_an_array(request, checker.cluster, problems):
+        return
     slots = request.kind.layout["slots"] if isinstance(request.kind, Sweep) else 1
     for component, options in enumerate(request.components()):
         verdict = checker.check(read_request(options), test_submit)
@@ -55,9 +58,26 @@ def check_resources(
             text = obstacle.text
             if obstacle.kind != ObstacleKind.REFUSED:
                 text = f"{text[:-1]}, so it would wait for ever."
-            problems.add(place, f"{text} {fix}".rstrip())
+            message = f"{text} {fix}".rstrip()
+            if request.existing:
+                message = message.replace(LAUNCHER_ADVICE, "and start the program with srun")
+            problems.add(place, message)
         if verdict.obstacles and verdict.site_message:
             problems.add("", f"The site says:\n{verdict.site_message}")
+
+
+def _fits_in_an_array(request: JobRequest, cluster: Cluster, problems: Problems) -> bool:
+    """Slurm says only that the specification is invalid."""
+    size = number(cluster.config.get("MaxArraySize"))
+    tasks = re.findall(r"(?<![:0-9])[0-9]{1,9}", str(request.experiment.sbatch.get("array", "")).partition("%")[0])
+    if size and (highest := max(map(int, tasks), default=0)) >= size:
+        problems.add(
+            request.where("array"),
+            f"the task {highest:,} is over the cluster's MaxArraySize, which allows numbers up to {size - 1:,}. "
+            "Submit several arrays, and add an offset to SLURM_ARRAY_TASK_ID in the script.",
+        )
+        return False
+    return True
 
 
 def _spell(change: Change, request: JobRequest) -> str:

@@ -55,9 +55,12 @@ def _check_existing(request: JobRequest, batch: Batch, text: str, problems: Prob
             if os.path.isdir(log):
                 raise BadValue(f"{log} is a folder. Name a file in it, such as {pattern.rstrip('/')}/%j.out.")
             if not os.access(log, os.W_OK) and not os.access(parent := storage.nearest_folder(log.parent), os.W_OK):
-                raise BadValue(
-                    f"the job would die without a log, as you cannot write to {parent}. Choose another folder."
-                )
+                cause = f"you cannot write to {parent}"
+                if parent != log.parent:
+                    cause = (
+                        f"there is no folder {parent / log.relative_to(parent).parts[0]} here, and you cannot make it"
+                    )
+                raise BadValue(f"the job would die without a log, as {cause}. Choose another folder.")
     if re.match(r"#!.*\b(ba|z|k)?sh\b", text):
         with problems.at(experiment.where("file")):
             programs.check_script(Experiment("", text), Source(folder, folder))

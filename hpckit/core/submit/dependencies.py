@@ -130,12 +130,14 @@ def _without_set_vars(choice: Choice, request: JobRequest) -> Choice:
 
 
 def _takes_var(request: JobRequest, name: str) -> bool:
-    """The job must declare the var, and must not sweep or set it itself."""
+    """The job must declare the var or have `args`, and must not sweep or set it itself."""
     experiment = request.experiment
     if experiment.sweep and name in experiment.sweep.names:
         return False
     if any(assignment.partition("=")[0] == name for assignment in request.overrides.assignments):
         return False
+    if experiment.args:
+        return True
     if name in experiment.vars or request.source.file:
         return name in experiment.vars
     return name in vars_named_in([experiment.command_text], is_bash=isinstance(experiment.run, str))

@@ -174,7 +174,7 @@ def _unread_swept_names(project: Project) -> dict[str, str | None]:
     A name that the user has declared under `vars` gets no such guess.
     """
     experiment = project.experiment
-    if not experiment.sweep:
+    if not experiment.sweep or experiment.args:
         return {}
     text = "\n".join([project.program.text, *experiment.env.values()])
     read, unread = project.program.variable_names(), {}

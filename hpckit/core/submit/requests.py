@@ -98,11 +98,16 @@ def _load_script(
 def _load_experiments(
     path: Path, arguments: Sequence[str], overrides: Overrides, config: Config, problems: Problems, as_steps: bool
 ) -> list[JobRequest]:
-    if arguments:
-        raise InputError(
-            f"{path}: only an sbatch script takes arguments after `--`. To change a var, use -s VAR=VALUE."
-        )
     file = load.read_file(path, problems, config.defaults)
+    if arguments:
+        has_args = any(layer["args"].value for layer in file.layers if "args" in layer)
+        if not has_args or not all("=" in word for word in arguments):
+            raise InputError(
+                f"{path}: only an sbatch script takes arguments after `--`. To change a var, use -s VAR=VALUE. "
+                "With `args: hydra` or `args: flags` in the file, NAME=VALUE works there too."
+            )
+        assignments = [*overrides.assignments, *(word.removeprefix("--") for word in arguments)]
+        overrides = overrides._replace(assignments=assignments)
     site = site_settings(config.defaults, file.source.project, problems)
     if not (file.steps and as_steps):
         return [JobRequest(load.experiment_in(file, overrides, problems), file.source, site, overrides)]

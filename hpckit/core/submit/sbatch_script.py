@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hpckit.backends.request import with_summary
 from hpckit.errors import InputError
 from hpckit.runs.batch import Batch
 from hpckit.runs.kinds import SbatchScript
 from hpckit.script.committed import READS_SECRETS, RENDERED, UNPREPARED
 from hpckit.script.directives import options_for
-from hpckit.slurm.batch_script import BatchScript, Directive, read_batch_script
+from hpckit.slurm.batch_script import BatchScript, Directive, long_name, read_batch_script
 from hpckit.slurm.request import Options, read_request
 from hpckit.spec import load, values
 from hpckit.spec.experiment import LOCAL, Experiment
@@ -19,7 +20,6 @@ from hpckit.spec.problems import Problems
 from hpckit.spec.sbatch_options import CLASHES
 from hpckit.spec.site import Site
 from hpckit.spec.text import read_raw_text
-from hpckit.spec.units import Gpus
 from hpckit.util.files import for_display
 from hpckit.util.progress import Progress
 
@@ -65,9 +65,10 @@ def load_script(
     if (made := re.search(rf"{RENDERED}(.*?): ", text)) and (UNPREPARED in text or READS_SECRETS in text):
         progress.warn(f"This script's env, models and secrets are left to you. Submitting {made[1]} sees to them.")
 
-    flagged = load.apply(Experiment("job", ""), Overrides(flags), problems)
+    keys = {key: text for key, text in flags.items() if key != "array" and not key.startswith("sbatch.")}
+    flagged = load.apply(Experiment("job", ""), Overrides(keys), problems)
     own: dict[str, str | bool] = {name: directive.value for name, directive in script.components[0].items()}
-    command_line = _command_line(flagged, flags, batch, own, site)
+    command_line = _command_line(flagged, flags, batch, own, site) | _plain_options(flags, problems)
     if flagged.cpus and read_request({**own, "cpus-per-task": "1"}).total_cpus > read_request(own).nodes:
         problems.add(
             "--cpus", f"it applies to a whole node, and {label} has several tasks. Change its --cpus-per-task instead."
@@ -78,29 +79,25 @@ def load_script(
     options = {name: value for name, value in own.items() if name not in replaced} | command_line
     others = [{name: directive.value for name, directive in part.items()} for part in script.components[1:]]
 
-    request = read_request(options)
     job_name = str(options["job-name"])
     is_array = "array" in options
     folder = os.path.normpath(os.path.join(batch["submit_dir"], str(options.get("chdir", "."))))
     logs = [options.get("output", "slurm-%A_%a.out" if is_array else "slurm-%j.out"), options.get("error")]
     batch = Batch(**batch)
     batch.update({"workdir": folder, "job_name": job_name, "is_array": is_array, "logs": [str(p) for p in logs if p]})
-    gpus = next((Gpus(number, kind or None) for kind, number in request.gpus.items()), None)
     origins = {f"sbatch.{name}": f"{label}:{directive.line}" for name, directive in script.components[0].items()}
+    origins |= {
+        f"sbatch.{name}": "--array" if name == "array" else "--sbatch" for name in _plain_options(flags, problems)
+    }
     experiment = Experiment(
         name=values.name_from(job_name if "job-name" in own or "name" in flags else Path(job_name).stem),
         run=(batch["file_name"], *batch["arguments"]),
-        partition=flagged.partition or ",".join(request.partitions) or None,
-        nodes=request.nodes,
-        gpus=gpus,
-        cpus=request.cpus if request.cpus > 1 else None,
-        mem=request.mem or None,
-        time=request.time,
-        account=request.account,
-        sbatch=options,
+        partition=flagged.partition,
         origins={"file": label, **origins, **{key: where for key, where in flagged.origins.items() if where}},
     )
-    return experiment, SbatchScript(batch, text, _header_without(replaced, script), [options, *others], command_line)
+    return with_summary(experiment, options), SbatchScript(
+        batch, text, _header_without(replaced, script), [options, *others], command_line
+    )
 
 
 def new_batch(file: Path, arguments: Sequence[str]) -> Batch:
@@ -127,6 +124,19 @@ def _command_line(
         options.pop("partition", None)
     if "name" in flags or "job-name" not in own:  # Slurm would name it after hpckit's wrapper
         options["job-name"] = flagged.name if "name" in flags else batch["file_name"]
+    return options
+
+
+def _plain_options(flags: Mapping[str, str], problems: Problems) -> dict[str, str | bool]:
+    """The options from --array and --sbatch. A script may have any, even those that hpckit sets for an experiment."""
+    options: dict[str, str | bool] = {}
+    for key, text in flags.items():
+        if key == "array" or key.startswith("sbatch."):
+            name = long_name(key.removeprefix("sbatch.").replace("_", "-"))
+            if name in _UNTRACKABLE or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                problems.add("--sbatch", f"hpckit cannot pass --{name}. Give the long name of another option.")
+            else:
+                options[name] = text or True
     return options
 
 
