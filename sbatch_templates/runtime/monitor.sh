@@ -3,7 +3,7 @@
 
 # Call this once the attempt's start is noted. A trial that starts in a clean folder has an offset that makes it the first.
 hpckit_count_attempt() {
-  hpckit_attempt=$((hpckit_earlier_attempts + HPCKIT_RUN_ATTEMPT_OFFSET + $(grep -c '^[0-9]* start ' "$hpckit_events")))
+  hpckit_attempt=$((${hpckit_earlier_attempts:-0} + HPCKIT_RUN_ATTEMPT_OFFSET + $(grep -c '^[0-9]* start ' "$hpckit_events")))
   if [[ $hpckit_retries && ($hpckit_has_restarted || ! $hpckit_is_trial) ]] && ((hpckit_attempt > 1)); then hpckit_announce_resume; fi
   if ((hpckit_attempt > 1)) || [[ $hpckit_is_trial ]]; then hpckit_log_size=$(wc -c <"$HPCKIT_RUN_DIR/hpckit-job.log"); fi
 } 2>/dev/null
@@ -19,6 +19,7 @@ hpckit_start_monitor() {
     exec "$(type -P "$hpckit_python" python3 | head -n 1)" -ES "$hpckit_runtime/_hpckit_monitor.py" "$HPCKIT_RUN_DIR" \
       "$hpckit_pid" "$((hpckit_log_size))" "$hpckit_attempt" "${hpckit_monitor_settings[@]}"
   ) </dev/null 2>/dev/null &
+  # shellcheck disable=SC2034 # Only a job that may restart waits for it.
   hpckit_monitor=$!
 }
 

@@ -12,7 +12,7 @@ hpckit_open_run() {
 # A run has exactly one job, even if sbatch was called twice for it.
 hpckit_exit_unless_first() {
   if [[ -w $hpckit_events && ! -e $HPCKIT_RUN_DIR/hpckit-job-$((hpckit_resumes + 1)).sh ]]; then
-    if (((hpckit_restarts || hpckit_retries) && SLURM_RESTART_COUNT)); then return; fi
+    if (((${hpckit_restarts:-0} || ${hpckit_retries:-0}) && SLURM_RESTART_COUNT)); then return; fi
     if ! grep -q ' start ' "$hpckit_events" && { ((hpckit_resumes)) || mkdir "$HPCKIT_RUN_DIR/hpckit-copy"; }; then return; fi
   fi
   echo "hpckit: $HPCKIT_RUN_ID was withdrawn or resumed, has started before, or is on storage that this node cannot write." >&2

@@ -3,7 +3,7 @@
 
 # Slurm restarts a job by itself after preemption or a node failure, whatever the script has decided.
 hpckit_exit_if_restart_is_needless() {
-  if ((hpckit_restarts && hpckit_retries)); then # `recover` has its own restarts.
+  if ((${hpckit_restarts:-0} && ${hpckit_retries:-0})); then # `recover` has its own restarts.
     hpckit_restarts=$((hpckit_restarts + $(grep -c '^[0-9]* avoid ' "$hpckit_events")))
   fi
   if ((!SLURM_RESTART_COUNT)); then

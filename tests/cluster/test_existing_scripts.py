@@ -238,7 +238,9 @@ def test_the_summary_of_a_request_is_what_slurm_allocates(slurm):
     for words in map(" ".join, itertools.product(tasks, gpus, others)):
         command = ("sbatch", "--parsable", "-pa800", "-o/dev/null", "--wrap=true", *(f"--{w}" for w in words.split()))
         is_complete = "per-gpu" not in words or words.count("gpu") > 2
-        if is_complete and not (done := slurm.call(*command, code=None)).returncode:
+        # For this pair, Slurm 22.05 allocates more GPUs than the job asks for.
+        is_miscounted = "gpus-per-task" in words and "cpus-per-gpu" in words
+        if is_complete and not is_miscounted and not (done := slurm.call(*command, code=None)).returncode:
             asked[done.stdout.strip()] = words
 
     def allocations():

@@ -33,7 +33,7 @@ def logs_of(site, run_id, count):
 @pytest.mark.parametrize("run", ["python t.py", "[python, t.py]", 'python t.py "${args}" | cat\nlauncher: srun'])
 def test_values_stay_text(local, run):
     local.write({"t.py": PRINTS, "exp.yaml": f"args: hydra\nvars: {{optim.lr: 1e-3, seed: 07}}\nrun: {run}"})
-    text = local.finish("-s", "+note=a b $(c) '*", "--", "optim.lr=1e-4", "~old=")["text"]
+    text = local.finish("exp.yaml", "-s", "+note=a b $(c) '*", "--", "optim.lr=1e-4", "~old=")["text"]
     assert json.loads(text) == ["optim.lr=1e-4", "seed=07", "+note=a b $(c) '*", "~old"]
 
 

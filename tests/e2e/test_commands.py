@@ -211,6 +211,7 @@ def test_the_command_that_why_suggests_has_every_flag(local):
     local.write({"exp.yaml": "run: python3 -c 'raise ValueError'\nvars: {lr: 1}"})
     first = local.finish("-n", "prep", "--", "true")
     flags = "-p local --gpu 0 --cpus 1 --mem 1G --time 5m --nodes 1 --max-price 1 --max-cost 2 -n fit -s lr=2"
+    flags += " -A lab --qos high -C ib --array 3 --sbatch nice=1"
     flags += " --sweep seed=1,2 --parallel 1 --hold --no-check --skip-data --profiler cpu --after"
     run = local.submit("exp.yaml", *flags.split(), "prep")
     local.hpckit("release", run["id"])

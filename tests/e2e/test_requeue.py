@@ -47,6 +47,7 @@ def test_any_exit_after_the_warning_is_a_pause(site, code):
         "hpckit-job.sh",
         "hpckit-manifest.json.gz",
         "hpckit-packages",
+        "hpckit-progress",
         "hpckit-run.json",
         "work",
     ]
