@@ -147,12 +147,13 @@ def test_the_next_command_settles_a_submit_that_was_killed(slurm, queued):
 
 def test_stray_variables_change_nothing_silently(slurm):
     slurm.env |= {"SBATCH_PARTITION": "a800", "SBATCH_TIMELIMIT": "1", "SBATCH_WAIT": "1", "SBATCH_ACCOUNT": "lab"}
-    hiding = {"SQUEUE_PARTITION": "a800", "SQUEUE_NAMES": "x", "SCANCEL_STATE": "RUNNING", "SLURM_TIME_FORMAT": "%d"}
+    hiding = {"SQUEUE_PARTITION": "cpu", "SQUEUE_NAMES": "x", "SCANCEL_STATE": "RUNNING", "SLURM_TIME_FORMAT": "%d"}
     said = slurm.hpckit("submit", "--hold", "--time", "1h", "--", "true", env=hiding).stderr
-    assert "Ignoring SBATCH_PARTITION, SBATCH_TIMELIMIT, SBATCH_WAIT" in said
+    assert "Ignoring SBATCH_TIMELIMIT, SBATCH_WAIT" in said
+    assert "The partition is a800, from SBATCH_PARTITION" in said
     assert "The account is lab, from SBATCH_ACCOUNT" in said
     run = slurm.json("show", env=hiding)
-    assert (run["state"], run["partition"]) == ("PENDING", "cpu")
+    assert (run["state"], run["partition"]) == ("PENDING", "a800")
     assert (slurm.job_field(run, "TimeLimit"), slurm.job_field(run, "Account")) == ("1:00:00", "lab")
     assert slurm.json("cancel", run["id"], env=hiding)[0]["state"] == "CANCELLED"
 

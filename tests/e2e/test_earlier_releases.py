@@ -1,5 +1,6 @@
 """What releases have stored and printed. tests/fixtures/record_release.py adds one."""
 
+import gzip
 import hashlib
 import json
 from pathlib import Path
@@ -12,7 +13,8 @@ FIXTURES = REPO / "tests/fixtures"
 
 def restore(site, file):
     stored = json.loads(file.read_text().replace("@ROOT@", str(site.root)))
-    site.write({name: text.encode() for name, text in stored["files"].items()}, site.root)
+    files = {name: text.encode() for name, text in stored["files"].items()}
+    site.write({name: gzip.compress(data) if name.endswith(".gz") else data for name, data in files.items()}, site.root)
     return stored
 
 
