@@ -112,7 +112,9 @@ class JobRequest(NamedTuple):
             kind = SbatchScript(
                 script.batch, script.text, script.header, [options, *script.components[1:]], command_line
             )
-            return self._replace(experiment=with_summary(replace(experiment, origins=origins), options), kind=kind)
+            flags = self.overrides._replace(keys={f"sbatch.{option}": value, **self.overrides.keys})  # for a rerun
+            experiment = with_summary(replace(experiment, origins=origins), options)
+            return self._replace(experiment=experiment, kind=kind, overrides=flags)
         if option not in KEY_TABLE or option == "gpus":
             return self._replace(
                 experiment=replace(experiment, sbatch={**experiment.sbatch, option: value}, origins=origins)

@@ -3,11 +3,13 @@
 import io
 import json
 import os
+import re
 import shlex
 import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,11 @@ from hpckit.core.submit.jobs import storage_in_use
 from hpckit.core.submit.planner import Planner
 from hpckit.errors import InputError
 from hpckit.python.jobs import Job
-from hpckit.python.parameters import Settings, checked_name, to_settings
+from hpckit.python.parameters import Settings, checked, to_settings
 from hpckit.runs.kinds import TRIALS_NAME
+from hpckit.runs.lookup import find_run
 from hpckit.runs.run import CALLS_NAME, Run
+from hpckit.runs.store import Store
 from hpckit.script.prepared import AssetPaths
 from hpckit.snapshot.runtime import runtime_folder
 from hpckit.spec.config import Config, load_config, site_settings
@@ -61,15 +65,17 @@ class Executor(submitit.Executor):
         if self.experiment and not self.experiment.is_file():
             raise InputError(f"There is no experiment file {experiment}. Name one, or write it with `hpckit init`.")
         super().__init__(status.open_store(LOCAL_CALLER).runs)
-        self.output_folders: list[Path] = []  # The calling program writes to these, so they are not frozen.
+        # The plugins for submitit and Hydra set these three.
+        self.output_folders: list[Path] = []  # They are not frozen, and a job may write there by a full path.
+        self.has_task_on_each_node = False
+        self.same_packages: list[str] = []  # The job's env needs the caller's versions, to load the pickles.
         self.update_parameters(**parameters)
 
     def _internal_update_parameters(self, **parameters: Any) -> None:
-        for typed, value in parameters.items():
-            if name := checked_name(typed, value):
-                self.parameters.pop(name, None)
-                if value is not None:
-                    self.parameters[name] = value
+        for name, value in checked(parameters).items():
+            self.parameters.pop(name, None)
+            if value is not None:
+                self.parameters[name] = value
 
     def _internal_process_submissions(self, delayed_submissions: list[DelayedSubmission]) -> list[submitit.Job[Any]]:
         return self.submit_with_arguments(delayed_submissions, [])
@@ -109,21 +115,33 @@ class Executor(submitit.Executor):
         program = str(runtime_folder(config.storage, create=False) / "_hpckit_call.py")
         command = (*(shlex.split(settings.python) if settings.python else [python]), program)
         experiment = replace(experiment, run=command, args=None, sweep=None)
+        if self.has_task_on_each_node:
+            settings = settings._replace(tasks=settings.tasks or 1)
+        experiment = _with_slurm_ids(experiment, status.open_store(LOCAL_CALLER))
         experiment = _with_checkpoints(_with_tasks(experiment, settings), calls, settings)
         experiment = _with_trials(experiment, len(calls), values, parallel)
         setup = "\n".join(filter(None, [experiment.setup, *settings.setup])) or None
-        experiment = replace(experiment, setup=setup, outputs=(*experiment.outputs, *self._outputs_in(source)))
+        experiment = replace(
+            experiment,
+            setup=setup,
+            outputs=(
+                *experiment.outputs,
+                *(os.path.relpath(folder, source.folder) for folder in self._outputs_in(source)),
+            ),
+        )
         (plan,) = Planner(config, SubmitOptions(), problems, progress).plan(
             [JobRequest(experiment, source, site, overrides)]
         )
         if python != sys.executable and not (settings.python or settings.setup):
-            _check_environment(plan)
+            _check_environment(plan, self.same_packages)
+        assert plan.manifest
+        plan.manifest.writable = [os.path.relpath(folder, source.project) for folder in self._outputs_in(source)]
         return plan
 
-    def _outputs_in(self, source: Source) -> list[str]:
+    def _outputs_in(self, source: Source) -> list[Path]:
         folders = (folder.resolve() for folder in self.output_folders)
         inside = (folder for folder in folders if folder.is_relative_to(source.project))
-        return [os.path.relpath(folder, source.folder) for folder in inside if not source.folder.is_relative_to(folder)]
+        return [folder for folder in inside if not source.folder.is_relative_to(folder)]
 
 
 def _check_place(experiment: Experiment, config: Config) -> None:
@@ -135,6 +153,21 @@ def _check_place(experiment: Experiment, config: Config) -> None:
         raise InputError(f"An Executor's results come through shared storage, and {refusal}")
 
 
+def _with_slurm_ids(experiment: Experiment, store: Store) -> Experiment:
+    """A program builds a dependency from `job.job_id`, which is the id of a run."""
+
+    def slurm_id(found: re.Match[str]) -> str:
+        run = find_run(store, found[0])
+        if run.sweep:
+            raise InputError(f"A dependency cannot name the trial {run.id}. Name its sweep, {run.sweep.id}.")
+        return ":".join(run.record["job_ids"])
+
+    if not isinstance(dependency := experiment.sbatch.get("dependency"), str):
+        return experiment
+    dependency = re.sub(r"(?<=:)[^:,?]+-[0-9]+(\.[0-9]+)?(?![^:,?])", slurm_id, dependency)
+    return replace(experiment, sbatch={**experiment.sbatch, "dependency": dependency})
+
+
 def _with_tasks(experiment: Experiment, settings: Settings) -> Experiment:
     """One task on each node is what a file's own launcher gets anyway."""
     if not settings.tasks or (settings.tasks == 1 and (experiment.launcher or (experiment.nodes or 1) == 1)):
@@ -143,18 +176,20 @@ def _with_tasks(experiment: Experiment, settings: Settings) -> Experiment:
 
 
 def _with_checkpoints(experiment: Experiment, calls: Sequence[DelayedSubmission], settings: Settings) -> Experiment:
-    if not any(
-        hasattr(call.function, "checkpoint") or hasattr(call.function, "__submitit_checkpoint__") for call in calls
-    ):
-        return experiment
-    if not experiment.requeue and "requeue" in experiment.origins:
+    functions = [call.function for call in calls]
+    can_resume = any(hasattr(one, "checkpoint") or hasattr(one, "__submitit_checkpoint__") for one in functions)
+    if not (can_resume or settings.warn_before) or (not experiment.requeue and "requeue" in experiment.origins):
         return experiment
     usual = min(DEFAULT_WARNING.before, (experiment.time or 10**9) // 4)
     before = experiment.warn.before if experiment.warn else 0
     if settings.warn_before:
         before = min(settings.warn_before, (experiment.time or 10**9) * 3 // 4)
     restarts = (experiment.requeue or _RESTARTS) if settings.restarts is None else settings.restarts
-    return replace(experiment, requeue=restarts or None, warn=Notice(before or max(usual, 1), "USR2"))
+    return replace(
+        experiment,
+        requeue=(restarts or None) if can_resume else experiment.requeue,
+        warn=Notice(before or max(usual, 1), "USR2"),
+    )
 
 
 def _with_trials(
@@ -176,8 +211,13 @@ def _with_trials(
     return replace(experiment, run=run, args="hydra", vars=values[0], env=env, sweep=sweep)
 
 
-def _check_environment(plan: Plan) -> None:
+def _check_environment(plan: Plan, same_packages: Sequence[str]) -> None:
     ready = asset_paths(plan.store.root, plan.assets) if plan.assets else AssetPaths(None, {})
+    for name in same_packages:
+        version = metadata.version(name)
+        check = ("python", "-c", f"from importlib.metadata import version; assert version({name!r}) == {version!r}")
+        if run_in_environment(plan.request, ready, check, {}, lambda line: None).code:
+            raise InputError(f"The job's env needs {name}=={version}, as this program has. Add it there.")
     probe = ("python", "-c", "import sys, submitit; print('%d.%d' % sys.version_info[:2])")
     done = run_in_environment(plan.request, ready, probe, {}, lambda line: None)
     ours = "{}.{}".format(*sys.version_info)

@@ -20,6 +20,7 @@ class HpckitExecutor(submitit.Executor):
         super().__init__(folder)
         self._executor = Executor(experiment)
         self._executor.output_folders.append(JobPaths.get_first_id_independent_folder(self.folder))
+        self._executor.has_task_on_each_node = True
         self.parameters = self._executor.parameters
         self._internal_update_parameters(**parameters)
 
@@ -36,13 +37,11 @@ class HpckitExecutor(submitit.Executor):
     def _internal_update_parameters(self, **parameters: Any) -> None:
         own = {name: parameters.pop(name) for name in self._valid_parameters() & parameters.keys()}
         self._executor.update_parameters(**{**parameters, **_parameters_for_slurm(), **own})
-        if int(self.parameters.get("nodes", 1)) > 1:  # submitit starts a task on each node.
-            self.parameters.setdefault("tasks_per_node", 1)
 
     def _internal_process_submissions(self, delayed_submissions: list[DelayedSubmission]) -> list[submitit.Job[Any]]:
-        jobs = self._executor._internal_process_submissions(delayed_submissions)
         folder = self._executor.output_folders[0]
         folder.mkdir(parents=True, exist_ok=True)
+        jobs = self._executor._internal_process_submissions(delayed_submissions)
         with open(folder / "hpckit-logs.txt", "a") as index:
             index.writelines(f"{job.job_id} {job.paths.stdout}\n" for job in jobs)
         return jobs
@@ -53,5 +52,5 @@ def _parameters_for_slurm() -> dict[str, Any]:
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), submitit.AutoExecutor):
         frame = frame.f_back
-    given = frame.f_locals.get("kwargs", {}) if frame else {}
+    given = frame.f_locals["kwargs"] if frame else {}
     return {name: value for name, value in given.items() if name.startswith("slurm_")}

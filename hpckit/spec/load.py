@@ -212,7 +212,8 @@ def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Ex
     flags = dict(overrides.keys)
     if "array" in flags:
         with problems.at("--array"):
-            overrides = _with_array(overrides, flags.pop("array"))
+            tasks, parallel = sweep.read_array(flags.pop("array"))
+            overrides, layers = _with_array(overrides, tasks, parallel), [*layers, _array_variables(tasks)]
     for layer in (*layers, read_layer(_as_nodes(flags), ".", problems)):
         _merge(merged, layer, problems)
     _add_sweep(merged, overrides, problems)
@@ -241,13 +242,20 @@ def combine(layers: list[Layer], overrides: Overrides, problems: Problems) -> Ex
     return experiment
 
 
-def _with_array(overrides: Overrides, typed: str) -> Overrides:
+def _with_array(overrides: Overrides, tasks: Sequence[int], parallel: int | None) -> Overrides:
     """For an experiment, an array is a sweep over SLURM_ARRAY_TASK_ID."""
-    tasks, parallel = sweep.read_array(typed)
     if any(assignment.startswith(f"{values.ARRAY_TASK}=") for assignment in overrides.assignments):
         return overrides  # The command that `why` suggests for one trial has both flags.
-    sweeps = [*overrides.sweeps, f"{values.ARRAY_TASK}={tasks}"]
+    listed = f"{tasks[0]}..{tasks[-1]}..{tasks.step}" if isinstance(tasks, range) else ",".join(map(str, tasks))
+    sweeps = [*overrides.sweeps, f"{values.ARRAY_TASK}={listed}"]
     return overrides._replace(sweeps=sweeps, parallel=overrides.parallel or parallel)
+
+
+def _array_variables(tasks: Sequence[int]) -> Layer:
+    """A program may divide its work by these. Slurm's own would describe the jobs of the sweep."""
+    step = tasks.step if isinstance(tasks, range) else 1
+    numbers = {"MIN": tasks[0], "MAX": tasks[-1], "COUNT": len(tasks), "STEP": step}
+    return {f"env.SLURM_ARRAY_TASK_{name}": Setting(str(number), "--array") for name, number in numbers.items()}
 
 
 def _as_nodes(flags: Mapping[str, str]) -> dict[str, Node]:

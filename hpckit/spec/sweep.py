@@ -209,8 +209,8 @@ def read_flag(typed: str) -> tuple[str, Param]:
     return values.var_name(name), _parse_values(name, text)
 
 
-def read_array(typed: str) -> tuple[str, int | None]:
-    """Turn sbatch's --array into the values for --sweep, and the most tasks that run at once."""
+def read_array(typed: str) -> tuple[Sequence[int], int | None]:
+    """Return the tasks of sbatch's --array, and the most tasks that run at once."""
     part = r"[0-9]{1,9}(-[0-9]{1,9}(:[1-9][0-9]{0,8})?)?"
     if not re.fullmatch(rf"{part}(,{part})*(%[1-9][0-9]*)?", typed):
         raise BadValue(f"{shown(typed)} is not a list of tasks. Write it like 0-9, 1,3,5 or 0-99%10.")
@@ -221,9 +221,7 @@ def read_array(typed: str) -> tuple[str, int | None]:
         ranges.append(range(first, (others or [first])[0] + 1, *others[1:]))
     if not all(ranges) or sum(map(len, ranges)) > MAX_TRIALS:
         raise BadValue(f"each range must go from low to high, and there may be {MAX_TRIALS:,} tasks at most.")
-    tasks = ",".join(map(str, sorted(set().union(*ranges))))
-    if len(ranges) == 1:
-        tasks = f"{ranges[0].start}..{ranges[0][-1]}..{ranges[0].step}"
+    tasks = ranges[0] if len(ranges) == 1 else sorted(set().union(*ranges))
     return tasks, int(parallel) if parallel else None
 
 

@@ -106,7 +106,8 @@ class AuditHook:
             return False  # Tools keep their own files there.
         if files.is_under(os.path.realpath(self.projects[0] + path), [os.path.realpath(manifest.storage)]):
             return False
-        return not files.is_under(path, [*manifest.links, *manifest.inputs]) and not self._is_in_an_env(path)
+        given = [*manifest.links, *manifest.inputs, *manifest.writable]
+        return not files.is_under(path, given) and not self._is_in_an_env(path)
 
     def _is_in_an_env(self, path: str) -> bool:
         return files.is_under(

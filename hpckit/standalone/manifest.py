@@ -49,6 +49,7 @@ class Manifest:
         self.omitted_folders: list[str] = []  # ignored folders, which are made only when a Python writes there
         self.links: dict[str, str] = {}
         self.inputs: list[str] = []  # The user has named these, so the job may write to them.
+        self.writable: list[str] = []  # An Executor's caller has named these folders for the job to write to.
         self.live_links: list[str] = []  # links to data that is not stored, which the job must not write to
         self.data_folders: list[str] = []
         self.left_out: list[str] = []  # ignored files

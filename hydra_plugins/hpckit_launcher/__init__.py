@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import field, make_dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ _PARAMETERS = """
     experiment name partition gpus cpus mem time nodes parallel account qos constraint
     timeout_min cpus_per_task gpus_per_node tasks_per_node mem_gb stderr_to_stdout submitit_folder comment exclude gres
     cpus_per_gpu gpus_per_task mem_per_gpu mem_per_cpu signal_delay_s max_num_timeout array_parallelism setup srun_args
+    dependency exclusive mail_type mail_user nodelist python
 """
 _FIELDS: list[Any] = [
     ("_target_", str, f"{__name__}.HpckitLauncher"),
@@ -72,8 +74,12 @@ class HpckitLauncher(Launcher):
         if self.experiment and "name" not in self.parameters:
             del parameters["name"]
         executor = Executor(self.experiment, **parameters)
-        sweep_folder = Path(self.config.hydra.sweep.dir)
-        executor.output_folders.append(Path(sweep_folder.parts[0] if not sweep_folder.is_absolute() else sweep_folder))
+        folder = Path(self.config.hydra.sweep.dir)
+        folder.mkdir(parents=True, exist_ok=True)  # Sweepers write their summary there.
+        executor.output_folders.append(Path("multirun") if folder.parts[:1] == ("multirun",) else folder)
+        executor.has_task_on_each_node = True
+        installed = (package.name for package in metadata.distributions())
+        executor.same_packages = sorted({name for name in installed if re.match("hydra[-_]|omegaconf$", name or "")})
         kind = _ResumableTask if self.parameters.get("max_num_timeout") else _Task
         task = kind(self.hydra_context, self.task_function, self.config, Singleton.get_state())
         calls, values = [], []

@@ -208,6 +208,7 @@ def test_flags_come_first_then_the_script_and_then_the_shells_variables(slurm):
         told = slurm.sh(f"scontrol show job {run['job_ids'][0]}")
         assert all(word in told for word in ("Partition=a800", "Limit=00:07:00", "Features=ib", "Nice=3", "Node=700M"))
     assert slurm.hpckit("logs", run["id"]).stdout == "4 a\n"
+    assert slurm.json("rerun", run["id"], "--hold")[0]["partition"] == "a800"
 
 
 def test_a_script_that_asks_slurm_for_its_path_finds_its_siblings(slurm):

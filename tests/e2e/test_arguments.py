@@ -33,7 +33,7 @@ def logs_of(site, run_id, count):
 @pytest.mark.parametrize("run", ["python t.py", "[python, t.py]", 'python t.py "${args}" | cat\nlauncher: srun'])
 def test_values_stay_text(local, run):
     local.write({"t.py": PRINTS, "exp.yaml": f"args: hydra\nvars: {{optim.lr: 1e-3, seed: 07}}\nrun: {run}"})
-    text = local.finish("exp.yaml", "-s", "+note=a b $(c) '*", "--", "optim.lr=1e-4", "~old=")["text"]
+    text = local.finish("exp.yaml", "-s", "+note=a b $(c) '*", "--", "optim.lr=1e-4", "~old")["text"]
     assert json.loads(text) == ["optim.lr=1e-4", "seed=07", "+note=a b $(c) '*", "~old"]
 
 
@@ -52,8 +52,9 @@ def test_flags_in_a_sweep_a_later_run_and_a_committed_script(local):
 
 
 def test_an_array_of_an_experiment_is_a_sweep(local):
-    local.write({"exp.yaml": "run: echo task $SLURM_ARRAY_TASK_ID"})
-    assert logs_of(local, local.submit("--array", "1-3:2,7%2")["id"], 3) == ["task 1\n", "task 3\n", "task 7\n"]
+    local.write({"exp.yaml": "run: echo $SLURM_ARRAY_TASK_ID of $SLURM_ARRAY_TASK_COUNT"})
+    assert logs_of(local, local.submit("--array", "1-3:2,7%2")["id"], 3) == ["1 of 3\n", "3 of 3\n", "7 of 3\n"]
+    assert "name no program" in local.refused("submit", "--", "lr=1", "a.b=2")
     assert "not a list of tasks" in local.refused("submit", "--array", "0..3")
 
 
@@ -85,7 +86,9 @@ def test_a_multirun_is_one_sweep_with_frozen_configs(slurm):
 
 def test_a_multirun_waits_and_fails_with_its_job(local):
     local.write({"app.py": APP, **CONFIGS})
-    said = local.sh("python app.py -m hydra/launcher=hpckit hydra.launcher.timeout_min=5 optim.lr=1,0 2>&1", code=1)
+    launch = "hydra/launcher=hpckit hydra.launcher.timeout_min=5 hydra.sweep.dir=$PWD/conf/runs"
+    said = local.sh(f"python app.py -m {launch} optim.lr=1,0 2>&1", code=1)
+    assert (local.project / "conf/runs/0/model.pt").exists()
     assert "ZeroDivisionError" in said
     assert local.ended({"id": "app-1"})["trial_states"] == {"COMPLETED": 1, "FAILED": 1}
 

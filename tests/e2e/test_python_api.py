@@ -206,6 +206,11 @@ def test_submitits_own_executor_takes_slurms_parameters_and_starts_tasks(slurm):
         told = subprocess.check_output(["scontrol", "show", "job", job.get_info()["JobID"]], text=True)
         assert all(word in told for word in ("NumCPUs=12", "Nice=5", "TimeLimit=00:09:00", "MinMemoryNode=900M"))
         assert str(job.paths.stdout) in open("logs/hpckit-logs.txt").read()
+        later = submitit.AutoExecutor("logs", cluster="hpckit")
+        later.update_parameters(slurm_dependency=f"afterok:{job.job_id}")
+        assert later.submit((later.folder / "model.pkl").write_text, "abc").result() == 3
+        with pytest.raises(hpckit.InputError, match="Use tasks_per_node"):
+            executor.update_parameters(slurm_additional_parameters={"ntasks": 2})
         with pytest.raises(hpckit.InputError, match="slurm_srun_args"):
             executor.update_parameters(slurm_srun_args=["--cpu-bind=none"])
         """,

@@ -1,5 +1,6 @@
 """Reading files, flags or an earlier run into requests, before any check."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,8 @@ def load_requests(
     A pipeline gives one request with the keys that its steps share, or `as_steps` one request for each step.
     """
     refuse_secrets(command, overrides.texts)
+    if not files and command and all(re.fullmatch(r"[\w.+~/@-]+=\S*", word) for word in command):
+        raise InputError("The words after `--` set values, and name no program. Put the experiment file before `--`.")
     if not files:
         experiment, source = load.load_command(command, overrides, problems, config.defaults)
         return [JobRequest(experiment, source, site_settings(config.defaults, source.project, problems), overrides)]
@@ -101,12 +104,15 @@ def _load_experiments(
     file = load.read_file(path, problems, config.defaults)
     if arguments:
         has_args = any(layer["args"].value for layer in file.layers if "args" in layer)
-        if not has_args or not all("=" in word for word in arguments):
+        if not has_args or not all("=" in word or word.startswith("~") for word in arguments):
             raise InputError(
                 f"{path}: only an sbatch script takes arguments after `--`. To change a var, use -s VAR=VALUE. "
                 "With `args: hydra` or `args: flags` in the file, NAME=VALUE works there too."
             )
-        assignments = [*overrides.assignments, *(word.removeprefix("--") for word in arguments)]
+        assignments = [
+            *overrides.assignments,
+            *("=".join(word.removeprefix("--").partition("=")[::2]) for word in arguments),
+        ]
         overrides = overrides._replace(assignments=assignments)
     site = site_settings(config.defaults, file.source.project, problems)
     if not (file.steps and as_steps):

@@ -68,7 +68,8 @@ def load_script(
     keys = {key: text for key, text in flags.items() if key != "array" and not key.startswith("sbatch.")}
     flagged = load.apply(Experiment("job", ""), Overrides(keys), problems)
     own: dict[str, str | bool] = {name: directive.value for name, directive in script.components[0].items()}
-    command_line = _command_line(flagged, flags, batch, own, site) | _plain_options(flags, problems)
+    plain = _plain_options(flags, problems)
+    command_line = plain | _command_line(flagged, flags, batch, own | plain, site)
     if flagged.cpus and read_request({**own, "cpus-per-task": "1"}).total_cpus > read_request(own).nodes:
         problems.add(
             "--cpus", f"it applies to a whole node, and {label} has several tasks. Change its --cpus-per-task instead."
@@ -86,9 +87,7 @@ def load_script(
     batch = Batch(**batch)
     batch.update({"workdir": folder, "job_name": job_name, "is_array": is_array, "logs": [str(p) for p in logs if p]})
     origins = {f"sbatch.{name}": f"{label}:{directive.line}" for name, directive in script.components[0].items()}
-    origins |= {
-        f"sbatch.{name}": "--array" if name == "array" else "--sbatch" for name in _plain_options(flags, problems)
-    }
+    origins |= {f"sbatch.{name}": "--array" if name == "array" else "--sbatch" for name in plain}
     experiment = Experiment(
         name=values.name_from(job_name if "job-name" in own or "name" in flags else Path(job_name).stem),
         run=(batch["file_name"], *batch["arguments"]),
@@ -133,7 +132,9 @@ def _plain_options(flags: Mapping[str, str], problems: Problems) -> dict[str, st
     for key, text in flags.items():
         if key == "array" or key.startswith("sbatch."):
             name = long_name(key.removeprefix("sbatch.").replace("_", "-"))
-            if name in _UNTRACKABLE or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            if name == "array" and not re.fullmatch(r"[0-9][0-9,:%-]*", text):
+                problems.add("--array", "this is not a list of tasks. Write it like 0-9, 1,3,5 or 0-99%10.")
+            elif name in _UNTRACKABLE or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
                 problems.add("--sbatch", f"hpckit cannot pass --{name}. Give the long name of another option.")
             else:
                 options[name] = text or True
