@@ -123,7 +123,7 @@ def _metric_lines_of_sweep(trials: Trials) -> Iterator[str]:
         low, high = map(describe_number, (min(values), max(values)))
         yield f"{name} is between {low} and {high} in {plural(len(values), 'trial')}."
         return
-    params = " ".join(f"{var}={text}" for var, text in trials.params(best).items())
+    params = " ".join(f"{var}={text}" for var, text in trials.params(best).items() if not var.startswith("HPCKIT_"))
     text = describe_number(trials.value(best) or 0)
     yield f"{name} is {text} in the best trial, {trials.sweep.label}.{best}, with {params}."
 

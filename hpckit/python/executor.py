@@ -114,7 +114,7 @@ class Executor(submitit.Executor):
         python = "python" if experiment.environment_key or site.modules_for(experiment) else sys.executable
         program = str(runtime_folder(config.storage, create=False) / "_hpckit_call.py")
         command = (*(shlex.split(settings.python) if settings.python else [python]), program)
-        experiment = replace(experiment, run=command, args=None, sweep=None)
+        experiment = replace(experiment, run=command, sweep=None)
         if self.has_task_on_each_node:
             settings = settings._replace(tasks=settings.tasks or 1)
         experiment = _with_slurm_ids(experiment, status.open_store(LOCAL_CALLER))
@@ -197,17 +197,19 @@ def _with_trials(
 ) -> Experiment:
     if not values:
         sweep = Sweep({_CALL: Param("int", high=count - 1)}, parallel=parallel) if count > 1 else None
-        return replace(experiment, sweep=sweep)
+        return replace(experiment, args=None, sweep=sweep)
     if any(own.keys() != values[0].keys() for own in values):
         raise InputError("The jobs of one launch must override the same keys. Launch the others separately.")
     varied = [name for name, text in values[0].items() if any(own[name] != text for own in values)]
     trials = [{_CALL: str(number), **{name: own[name] for name in varied}} for number, own in enumerate(values)]
     sweep = Sweep(combinations=trials, parallel=parallel) if count > 1 else None
+    run = (*experiment.run, "${args}")
+    if experiment.args == "hydra":
+        return replace(experiment, run=run, args="hydra", vars={**experiment.vars, **values[0]}, sweep=sweep)
+    if experiment.on_resume or any("$" in text for text in experiment.vars.values()):
+        raise InputError(f"{experiment.where('file')}: to use its `vars` and `on_resume` here, add `args: hydra`.")
     # The file's own vars stay environment variables, because the program's config does not have them.
-    kept = {name: text for name, text in experiment.vars.items() if name not in values[0]}
-    if any("$" in text for text in kept.values()):
-        raise InputError("With the Hydra launcher, a var of the file cannot hold a `$`. Set it under `env`.")
-    run, env = (*experiment.run, "${args}"), {**kept, **experiment.env}
+    env = {name: text for name, text in experiment.vars.items() if name not in values[0]} | dict(experiment.env)
     return replace(experiment, run=run, args="hydra", vars=values[0], env=env, sweep=sweep)
 
 

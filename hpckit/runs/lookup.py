@@ -112,11 +112,18 @@ def _trials_numbered(number: int, runs: list[Run]) -> list[Run]:
     return found
 
 
+def advice_without_best(run: Run, otherwise: str = "Name the run itself.") -> str:
+    """The rerun of a trial has its sweep's name, and is newer."""
+    if trial := re.fullmatch(r"(.+)\.[0-9]+", run.record["rerun_of"] or ""):
+        return f"It is a rerun of {trial[0]}. For that sweep's best trial, write {trial[1]}.best."
+    return otherwise
+
+
 def _best_trial(sweep: Run) -> Run:
     from hpckit.runs.trials import Trial, Trials
 
     if not sweep.is_sweep:
-        raise InputError(f"{sweep.label} is not a sweep, so it has no best trial. Name the run itself.")
+        raise InputError(f"{sweep.label} is not a sweep, so it has no best trial. {advice_without_best(sweep)}")
     trials = Trials(sweep)
     if not (trials.metric and trials.metric.goal):
         raise InputError(

@@ -4,7 +4,7 @@ import re
 
 from hpckit.script import quoting
 from hpckit.script.layout import Script
-from hpckit.spec.arguments import PLACEHOLDER, is_argument, shell_name
+from hpckit.spec.arguments import PLACEHOLDER, is_argument, shell_name, with_shell_names
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.training import LAUNCHERS
 
@@ -16,7 +16,11 @@ def command_text(experiment: Experiment) -> str:
     run = experiment.run
     if not experiment.args:
         return run if isinstance(run, str) else quoting.command_line(run, experiment.vars)
-    text = run if isinstance(run, str) else quoting.command_line(run, [*experiment.vars, "args"])
+    if isinstance(run, str):
+        text = with_shell_names(run, experiment.vars)
+    else:
+        argv = [with_shell_names(word, experiment.vars) for word in run]
+        text = quoting.command_line(argv, [*map(shell_name, experiment.vars), "args"])
     words = [_argument(name, experiment) for name in experiment.vars if is_argument(name)]
     return re.sub(PLACEHOLDER, lambda _: " ".join(words), text)
 
@@ -47,7 +51,7 @@ def add_setup(script: Script, experiment: Experiment, names_failing_line: bool =
         return
     if experiment.launcher:
         script.experiment.append("hpckit_begin_setup")
-    lines = [users_lines(experiment.setup)]
+    lines = [users_lines(with_shell_names(experiment.setup, experiment.vars))]
     script.experiment += ["hpckit_name_failing_line", *lines, "hpckit_end_setup"] if names_failing_line else lines
 
 

@@ -8,7 +8,7 @@ from hpckit.environments.registry import environment_for
 from hpckit.script import quoting
 from hpckit.script.layout import Script
 from hpckit.script.prepared import CACHE_VARIABLES, AssetPaths
-from hpckit.spec.arguments import shell_name
+from hpckit.spec.arguments import shell_name, with_shell_names
 from hpckit.spec.experiment import VARIABLE, Experiment, is_rooted, resolve_path
 from hpckit.spec.site import Site
 
@@ -121,7 +121,7 @@ def _export(name: str, experiment: Experiment) -> str:
 
 
 def _value(name: str, experiment: Experiment) -> str:
-    value = experiment.env[name]
+    value = with_shell_names(experiment.env[name], experiment.vars)
     if name in ("HF_HOME", *CACHE_VARIABLES):  # Hugging Face's libraries expand `~` too.
         value = re.sub("^~/", "${HOME}/", value)
     return quoting.expanding(value)

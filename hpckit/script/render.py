@@ -263,12 +263,8 @@ def _add_experiment(
     if not experiment.warning:
         script.start.append("hpckit_wait_on_term")
     script.start.append("hpckit_enter_frozen_code")
-    if urls := [
-        name for name in (experiment.notify.variables if experiment.notify else ()) if name not in experiment.secrets
-    ]:
-        script.start.append(
-            f"unset {' '.join(urls)}"
-        )  # A program that prints its variables would put them into the log.
+    if experiment.withheld_variables:
+        script.start.append(f"unset {' '.join(experiment.withheld_variables)}")
     if run.restored:
         script.set(restored=[name if value is None else f"{name}={value}" for name, value in run.restored.items()])
         script.start.append("hpckit_restore_variables")

@@ -93,6 +93,12 @@ def without(contents: Contents, names: Collection[str], values: Collection[str])
     return kept
 
 
+def withholding(contents: Contents, names: Collection[str]) -> Contents:
+    """Like `without`, but a file that has none of the names stays as it is."""
+    with_names = {path: text for path, text in contents.items() if names and entries(text).keys() & names}
+    return {**contents, **without(with_names, names, ())}
+
+
 def entries(content: str) -> dict[str, str]:
     return {line.name: line.value or "" for line in parse_dotenv(_decode(content)) if line.name}
 

@@ -1,6 +1,7 @@
 """The key `args`, which passes every var to the command as an argument."""
 
 import re
+from collections.abc import Container
 
 from hpckit.spec import values
 from hpckit.spec.problems import BadValue, shown
@@ -27,6 +28,13 @@ def shell_name(var: str) -> str:
     return var if var.isidentifier() else f"HPCKIT_RUN_ARG_{var.encode().hex()}"
 
 
+def with_shell_names(text: str, names: Container[str]) -> str:
+    """Make `${optim.lr}` mean that var. For bash, `${batch-size}` would be $batch, or else the word `size`."""
+    return re.sub(
+        r"\$\{([^{}]+)\}", lambda found: f"${{{shell_name(found[1])}}}" if found[1] in names else found[0], text
+    )
+
+
 def is_argument(var: str) -> bool:
     return not var.startswith(("HPCKIT_", "SLURM_"))
 
@@ -38,5 +46,5 @@ def with_placeholder(run: str | tuple[str, ...]) -> str | tuple[str, ...]:
     if re.search(PLACEHOLDER, run):
         return run
     if re.search(r"[\n;|&<>]|(^|\s)#", run.strip().replace("\\\n", " ")):
-        raise BadValue("`run` has several commands. Write ${args} where the arguments go.")
+        raise BadValue("`run` is not one simple command. Write ${args} where the arguments go.")
     return f"{run.strip()} ${{args}}"

@@ -178,6 +178,11 @@ class Experiment:
         return None if self.warn == NO_WARNING else self.warn
 
     @property
+    def withheld_variables(self) -> list[str]:
+        """The variables of `notify` that the job does not get, because a program might print them."""
+        return [name for name in self.notify.variables if name not in self.secrets] if self.notify else []
+
+    @property
     def may_restart(self) -> bool:
         """Whether one job may have several attempts."""
         return bool(self.requeue or self.recover)

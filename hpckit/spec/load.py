@@ -1,6 +1,7 @@
 """Merging files, config and flags into one Experiment. A later layer overrides an earlier one."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import combinations
@@ -360,6 +361,9 @@ def _check_names(merged: Layer, problems: Problems) -> None:
         if group == "vars" and not _has_args(merged):
             with problems.at(setting.where):
                 _refuse_argument_name(name)
+        if key == "sbatch.export" and setting.where == "--sbatch":
+            for var in (var for var in re.findall(r"(\w+)=", str(setting.value)) if f"vars.{var}" in merged):
+                problems.add(setting.where, f"the var {var} would replace this value. Use -s {var}=VALUE.")
         if key == "vars.args" and _has_args(merged):
             problems.add(setting.where, "with the key `args`, ${args} means all vars. Give this var another name.")
         if group in ("vars", "env") and name in secrets:

@@ -45,7 +45,8 @@ def test_flags_in_a_sweep_a_later_run_and_a_committed_script(local):
         '["--batch-size=8", "last"]',
         '["--batch-size=16", "last"]',
     ]
-    assert local.finish("--after", f"{sweep['id']}.best")["text"].startswith('["--batch-size=8", ')
+    local.write({"later.yaml": "args: flags\nvars: {batch-size: 1}\nrun: python t.py out-${batch-size}"})
+    assert local.finish("later.yaml", "--after", f"{sweep['id']}.best")["text"] == '["out-8", "--batch-size=8"]\n'
     local.hpckit("render", "-o", "job.sh", "-s", "a.b=1", "-s", "lr=2")
     local.call("shellcheck", "job.sh")
     assert local.sh("bash job.sh lr=3").startswith('["--a.b=1", "--lr=3", "last"]')

@@ -137,6 +137,7 @@ def test_build_compiles_against_the_env_once(local, server):
     assert local.hpckit("env", "shell", "--", "python", "-c", "import knn._C").returncode == 0
     assert (local.home / "builds").read_text() == ".\n"
     assert ", to be built" in local.hpckit("submit", "--dry-run", "-s", "arch=sm90").stderr
+    assert "`build` made the env with another arch" in local.refused("rerun", "-s", "arch=sm90")
 
     local.write({"knn/ext.c": EXTENSION % "two"})
     assert ", to be built" in local.hpckit("submit", "--dry-run").stderr

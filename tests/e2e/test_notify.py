@@ -53,9 +53,9 @@ def test_a_job_that_never_runs_is_reported(slurm, inbox):
 
 def test_a_notice_that_fails_is_tried_again_and_changes_nothing(local, inbox):
     inbox.refusals = 2
-    local.write({"exp.yaml": "run: echo fine $URL\nnotify: $URL"})
+    local.write({"exp.yaml": "run: echo fine $URL; cat .env\nnotify: $URL", ".env": f"URL={inbox.url}\nA=1"})
     run = local.finish(env={"URL": inbox.url})
-    assert (run["text"], len(inbox.all_of(run))) == ("fine\n", 1)
+    assert (run["text"], len(inbox.all_of(run))) == ("fine\nA=1\n", 1)
 
 
 def test_ps_starts_a_notifier_that_has_died(local, inbox):

@@ -61,6 +61,11 @@ def _check_existing(request: JobRequest, batch: Batch, text: str, problems: Prob
                         f"there is no folder {parent / log.relative_to(parent).parts[0]} here, and you cannot make it"
                     )
                 raise BadValue(f"the job would die without a log, as {cause}. Choose another folder.")
+    if re.search(r"(?m)^(source|\.) +(\./)?\.env\s*$", text) and not (folder / ".env").exists():
+        problems.add(
+            experiment.where("file"),
+            f"it reads .env, which is not in {folder}. For an sbatch script, put that file there yourself.",
+        )
     if re.match(r"#!.*\b(ba|z|k)?sh\b", text):
         with problems.at(experiment.where("file")):
             programs.check_script(Experiment("", text), Source(folder, folder))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hpckit.backends.request import JobRequest
 from hpckit.core.status import Statuses, reconcile
 from hpckit.runs.dependency import Dependency, describe_conflict, make_choice
-from hpckit.runs.lookup import find_run
+from hpckit.runs.lookup import advice_without_best, find_run
 from hpckit.runs.record import Choice
 from hpckit.runs.status import UNKNOWN, Status
 from hpckit.runs.store import Store
@@ -112,7 +112,9 @@ def _swept_names(dependency: Dependency, request: JobRequest, others: Sequence[D
     if not sweep and not dependency.run and dependency.experiment.where("sweep"):
         raise BadValue(f"-s has left {label} nothing to sweep, so it has no best trial. Give the value with --sweep.")
     if not sweep:
-        raise BadValue(f"{label} is not a sweep, so it has no best trial. Remove {BEST_SUFFIX}.")
+        fix = f"Remove {BEST_SUFFIX}."
+        fix = advice_without_best(dependency.run, fix) if dependency.run else fix
+        raise BadValue(f"{label} is not a sweep, so it has no best trial. {fix}")
     if not (metric and metric.goal):
         raise BadValue(f"{label} has no best trial, because its `metric` has no `goal`. Add `goal: min` or max to it.")
     for other in (other for other in others if other.is_best and other.id != dependency.id):
@@ -130,14 +132,12 @@ def _without_set_vars(choice: Choice, request: JobRequest) -> Choice:
 
 
 def _takes_var(request: JobRequest, name: str) -> bool:
-    """The job must declare the var or have `args`, and must not sweep or set it itself."""
+    """The job must declare the var, and must not sweep or set it itself."""
     experiment = request.experiment
     if experiment.sweep and name in experiment.sweep.names:
         return False
     if any(assignment.partition("=")[0] == name for assignment in request.overrides.assignments):
         return False
-    if experiment.args:
-        return True
     if name in experiment.vars or request.source.file:
         return name in experiment.vars
     return name in vars_named_in([experiment.command_text], is_bash=isinstance(experiment.run, str))

@@ -234,6 +234,7 @@ def find_dotenv(project: Project, caller: Caller) -> dotenv_files.Contents:
 
 def with_dotenv(plan: Plan, contents: dotenv_files.Contents) -> Plan:
     assert plan.manifest
+    contents = dotenv_files.withholding(contents, plan.request.experiment.withheld_variables)
     plan.manifest.dotenv = dotenv_files.checksums(contents, plan.request.experiment.secrets)
     secrets = {**plan.secrets, **dotenv_files.as_secret(contents)}
     return plan._replace(secrets=secrets)

@@ -51,6 +51,7 @@ class Repeater:
             )
             manifest.git = ""
         contents = dotenv_files.find_contents(run.source.project, manifest.dotenv, run.caller)
+        contents = dotenv_files.withholding(contents, run.experiment.withheld_variables)
         self.differences += dotenv_files.changes(manifest.dotenv, contents, run.experiment.secrets)
         plan = self._with_variables(plan._replace(manifest=manifest))
         changed = {
@@ -58,6 +59,8 @@ class Repeater:
         }
         for name in sorted(changed.intersection(manifest.prepare_variables)):
             self.differences.append(f"`prepare` made the data with another {name}, and a rerun does not run it")
+        for name in sorted(changed.intersection(run.experiment.variables_in("build"))):
+            self.differences.append(f"`build` made the env with another {name}, and a rerun does not run it")
         self._refuse_differences()
         manifest.is_checked = self.options.check
         self.progress.step("code", f"{describe_code(code)}, as frozen for {run.id}. Later edits need `submit`")
