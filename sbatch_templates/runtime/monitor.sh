@@ -3,9 +3,13 @@
 
 # Call this once the attempt's start is noted. A trial that starts in a clean folder has an offset that makes it the first.
 hpckit_count_attempt() {
-  hpckit_attempt=$((${hpckit_earlier_attempts:-0} + HPCKIT_RUN_ATTEMPT_OFFSET + $(grep -c '^[0-9]* start ' "$hpckit_events")))
+  local kind
+  hpckit_attempt=$((${hpckit_earlier_attempts:-0} + HPCKIT_RUN_ATTEMPT_OFFSET))
+  while read -r _ kind _; do
+    if [[ $kind == start ]]; then hpckit_attempt=$((hpckit_attempt + 1)); fi
+  done <"$hpckit_events"
   if [[ $hpckit_retries && ($hpckit_has_restarted || ! $hpckit_is_trial) ]] && ((hpckit_attempt > 1)); then hpckit_announce_resume; fi
-  if ((hpckit_attempt > 1)) || [[ $hpckit_is_trial ]]; then hpckit_log_size=$(wc -c <"$HPCKIT_RUN_DIR/hpckit-job.log"); fi
+  if ((hpckit_attempt > 1 || HPCKIT_RUN_ATTEMPT_OFFSET)); then hpckit_log_size=$(wc -c <"$HPCKIT_RUN_DIR/hpckit-job.log"); fi
 } 2>/dev/null
 
 # Watches the experiment, whose process group is hpckit_pid. The job continues if the monitor fails.
@@ -13,14 +17,14 @@ hpckit_start_monitor() {
   (
     if [[ ! ${hpckit_monitor_settings-} ]]; then # A short job is over before it costs a Python.
       exec >/dev/null
-      for _ in 1 2 3 4 5; do sleep 1 && kill -0 "$hpckit_pid" || exit; done
+      read -rt 10 <> <(:) # Unlike `sleep`, this leaves no process behind.
     fi
     trap '' TERM INT USR1 USR2
     exec "$(type -P "$hpckit_python" python3 | head -n 1)" -ES "$hpckit_runtime/_hpckit_monitor.py" "$HPCKIT_RUN_DIR" \
       "$hpckit_pid" "$((hpckit_log_size))" "$hpckit_attempt" "${hpckit_monitor_settings[@]}"
   ) </dev/null 2>/dev/null &
-  # shellcheck disable=SC2034 # Only a job that may restart waits for it.
   hpckit_monitor=$!
+  hpckit_samplers+=("$hpckit_monitor")
 }
 
 # Leaves in hpckit_verdict what the monitor has found: Hang, StartedOver or nothing.

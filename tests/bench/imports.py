@@ -10,8 +10,8 @@ from timing import HPCKIT, ratio, take_turns
 
 TARGET = 1.2
 IMPORT = ["-c", "import sympy"]
-PIXI = 'workspace = {channels = ["conda-forge"], platforms = ["linux-64"]}\n'
-PIXI += 'dependencies = {python = "3.11.*", sympy = "*"}'
+PIXI = '[workspace]\nchannels = ["conda-forge"]\nplatforms = ["linux-64"]\n'
+PIXI += '[dependencies]\npython = "3.11.*"\nsympy = "*"'
 # For each kind: its files, the one that hpckit builds from, and the commands that make the env `own` by hand.
 KINDS = {
     "conda": (
