@@ -41,10 +41,10 @@ def explain_silence(subject: Subject, limit: int, log: str) -> Explanation | Non
     """Explain a job that has reached its time limit, if it had fallen silent long before."""
     run = subject.run
     progress = read_progress(run) if run else None
-    if not (run and progress and progress.is_silent):
+    if not (run and progress and progress.is_silent and progress.is_current(run)):
         return None
-    attempt, start = progress.attempts[-1], run.events().get("start")
-    if not start or attempt.started < start.time or not attempt.outputs:
+    attempt = progress.attempts[-1]
+    if not attempt.outputs:
         return None
     seconds = int(min(attempt.started + (subject.job.elapsed or limit), time.time()) - attempt.last_progress)
     if not progress.is_stalled and seconds < max(limit / 2, _LONG_SILENCE * progress.longest_pause):

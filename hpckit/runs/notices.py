@@ -4,9 +4,9 @@ A recipient is a number, because a URL is a secret. `EPOCH - begin` starts the l
 `EPOCH - over` follows the last notice. The notifier also touches the file, to show that it is alive.
 """
 
-import time
 from contextlib import suppress
 
+from hpckit.runs import events
 from hpckit.runs.run import NOTICES_NAME, Run
 
 RECIPIENTS_VARIABLE = "HPCKIT_RUN_RECIPIENTS"  # as JSON, each with the events that it wants
@@ -48,5 +48,4 @@ class Notices:
 
     def _add(self, *words: str) -> None:
         self._lines.append(list(words))
-        with open(self.file, "a") as file:
-            file.write(f"{int(time.time())} {' '.join(words)}\n")
+        events.note(self.file, *words)

@@ -38,6 +38,11 @@ class RunProgress(NamedTuple):
     is_exiting: bool  # The main code of some rank had ended at that time.
     stuck_nodes: list[str]  # They have processes that could not be killed.
 
+    def is_current(self, run: Run) -> bool:
+        """After a restart, the notes are of an earlier attempt until the new monitor writes them."""
+        start = run.events().get("start")
+        return start is not None and self.attempts[-1].started >= start.time
+
     def productive_seconds(self) -> float | None:
         """The time of the steps that no later attempt has had to repeat. It is None if the log shows no steps."""
         trained = [attempt for attempt in self.attempts if attempt.first_step and attempt.first and attempt.last]
@@ -85,15 +90,14 @@ def stalled_since(run: Run, status: Status) -> int | None:
     if status.state != State.RUNNING or run.is_sweep or run.is_pipeline:
         return None
     progress = read_progress(run)
-    start = run.events().get("start") if progress and progress.is_stalled else None
-    if not (progress and start) or progress.attempts[-1].started < start.time:  # The notes are of an earlier attempt.
+    if not (progress and progress.is_stalled and progress.is_current(run)):
         return None
     return int(progress.attempts[-1].last_progress)
 
 
 def end_of_progress(run: Run) -> int | None:
     """If the last attempt has fallen silent, return the size of its log at that time. Only heartbeats follow."""
-    progress, start = read_progress(run), run.events().get("start")
-    if progress and start and progress.is_silent and progress.attempts[-1].started >= start.time:
+    progress = read_progress(run)
+    if progress and progress.is_silent and progress.is_current(run):
         return progress.attempts[-1].end
     return None

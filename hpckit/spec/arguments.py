@@ -13,7 +13,7 @@ PLACEHOLDER = r'"\$\{args\}"|"\$args"|\$\{args\}|\$args\b'
 
 def read_style(node: Node) -> str | None:
     style = values.line(node).lower() if isinstance(node.value, str) else ""
-    if style in ("false", "no", "off", "none"):
+    if style in values.OFF:
         return None
     if style not in STYLES:
         raise BadValue(

@@ -46,7 +46,7 @@ class Notify(NamedTuple):
 
 
 def read_notify(node: Node) -> Notify | None:
-    if isinstance(node.value, str) and node.value.lower() in ("false", "no", "off", "none"):
+    if isinstance(node.value, str) and node.value.lower() in values.OFF:
         return None
     given = values.entries(node, Notify._fields, "notify") if isinstance(node.value, dict) else {"to": node}
     if "to" not in given:

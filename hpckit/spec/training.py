@@ -12,7 +12,6 @@ SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "URG", "XCPU", "ALRM")
 MAX_PROCS = 1024
 MAX_RETRIES = 100
 LONGEST_WARNING = 65535  # seconds; Slurm's limit
-_OFF = ("false", "no", "off", "none")
 _ON = ("true", "yes", "on")
 
 
@@ -40,7 +39,7 @@ NO_WARNING = Notice(0, None)  # With `requeue`, the program is ended at the time
 
 def launcher(node: Node) -> str | None:
     name = values.line(node).lower()
-    if name in _OFF:
+    if name in values.OFF:
         return None
     if name not in LAUNCHERS:
         guess = did_you_mean(name, LAUNCHERS)
@@ -58,7 +57,7 @@ def procs(node: Node) -> int:
 
 def requeue(node: Node) -> int | None:
     text = values.line(node)
-    if text.lower() in (*_OFF, "0"):
+    if text.lower() in (*values.OFF, "0"):
         return None
     if not re.fullmatch(r"\+?[0-9]{1,6}(\.0+)?", text):
         raise BadValue(f"{shown(text)} is not a number of restarts. Give the maximum, as in `requeue: 10`.")
@@ -66,7 +65,7 @@ def requeue(node: Node) -> int | None:
 
 
 def warn(node: Node) -> Notice:
-    if isinstance(node.value, str) and node.value.lower() in (*_ON, *_OFF):
+    if isinstance(node.value, str) and node.value.lower() in (*_ON, *values.OFF):
         return DEFAULT_WARNING if node.value.lower() in _ON else NO_WARNING
     if not isinstance(node.value, dict):
         raise BadValue("write it like `warn: {before: 5m, signal: USR1}`. Either key may be left out.")
@@ -82,7 +81,7 @@ def warn(node: Node) -> Notice:
 
 
 def recover(node: Node) -> Recover | None:
-    if isinstance(node.value, str) and node.value.lower() in (*_ON, *_OFF):
+    if isinstance(node.value, str) and node.value.lower() in (*_ON, *values.OFF):
         return Recover() if node.value.lower() in _ON else None
     if not isinstance(node.value, dict):
         raise BadValue("write `recover: true`, or settings such as `recover: {hang: 30m, retries: 3}`.")
@@ -112,6 +111,6 @@ def _before(text: str) -> int:
 
 def _signal(text: str) -> str | None:
     name = text.upper().removeprefix("SIG")
-    if name not in SIGNALS and text.lower() not in _OFF:
+    if name not in SIGNALS and text.lower() not in values.OFF:
         raise BadValue(f"{shown(text)} is not a signal that `warn` can send. Write one of {', '.join(SIGNALS)}.")
     return name if name in SIGNALS else None

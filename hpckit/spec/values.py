@@ -12,6 +12,7 @@ from hpckit.util.patterns import lazy_pattern
 
 MAX_NAME_BYTES = 100
 ARRAY_TASK = "SLURM_ARRAY_TASK_ID"  # the var that --array sweeps
+OFF = ("false", "no", "off", "none")  # the words that turn a key off
 
 # Bash owns these: setting one fails, or changes how the rest of the script is read.
 _OWNED = lazy_pattern(

@@ -121,18 +121,19 @@ class Slot:
         return True
 
     def outcome(self) -> Outcome:
-        code = self.trial.events().exit_code
+        events = self.trial.events()
+        code = events.exit_code
         if code is None and self.process.returncode < 0:  # The script itself got a signal.
             code = 128 - self.process.returncode
         is_done = (self.trial.dir / DONE_NAME).exists()
         if self.ending and not (self.ending == RETRY and is_done):
             return Outcome(self.ending)
-        if self.trial.events().is_paused:  # `recover` has found a fault of the node.
+        if events.is_paused:  # `recover` has found a fault of the node.
             return Outcome(RETRY)
-        unfinished = self.trial.events().get("unfinished")
+        unfinished = events.get("unfinished")
         if unfinished and unfinished.words[0] in ("Hang", "StartedOver"):
             return Outcome(State.FAILED, reason=unfinished.words[0])
-        if not self.is_warned and self.trial.events().get("warned"):  # The user has made the stop file.
+        if not self.is_warned and events.get("warned"):  # The user has made the stop file.
             self.is_warned = self.is_own_limit = True
         if self.is_warned and (self.experiment.requeue or not self.is_own_limit) and not is_done:
             return Outcome(RETRY)
