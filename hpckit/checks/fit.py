@@ -26,8 +26,6 @@ _OPTIONS_NOT_PER_NODE = {
     "mem": {"mem-per-cpu", "mem-per-gpu"},
 }
 
-LAUNCHER_ADVICE = "and set a `launcher`"
-
 
 class ObstacleKind(str, Enum):
     """What Slurm does with a job that has an obstacle."""
@@ -50,7 +48,12 @@ class Obstacle(NamedTuple):
     change: Change | None = None
     kind: ObstacleKind = ObstacleKind.REFUSED
     has_fix: bool = False  # whether `text` already says what to do
-    hint: str = ""  # a sentence with another fix
+    more_nodes: str = ""  # the start of a sentence on how to get all the GPUs from several nodes
+
+    def hint(self, is_script: bool) -> str:
+        """Return a sentence with another fix, or an empty text. An sbatch script has no `launcher` key."""
+        start = "start the program with srun" if is_script else "set a `launcher`"
+        return f"{self.more_nodes} and {start}." if self.more_nodes else ""
 
     @property
     def allowed(self) -> int:
@@ -125,8 +128,8 @@ def _hardware(request: Request, partition: Partition, all_shapes: list[Shape]) -
             yield _no_such_gpu(gpu_type, number, place, shapes)
         elif most < number:
             text = f"{amount(resource, number)} on a node is more than the {most} of {largest_node()}."
-            hint = _more_nodes_hint(number * request.nodes, gpu_type, most, shapes)
-            yield Obstacle("gpus", text, _gpu_change(gpu_type, most), hint=hint)
+            more_nodes = _more_nodes_hint(number * request.nodes, gpu_type, most, shapes)
+            yield Obstacle("gpus", text, _gpu_change(gpu_type, most), more_nodes=more_nodes)
         elif total < request.total_gpus.get(gpu_type, 0) and request.nodes == 1:
             text = f"{place} has {amount(resource, total)} in total, not {request.total_gpus[gpu_type]}."
             yield Obstacle("gpus", text)
@@ -160,7 +163,7 @@ def _more_nodes_hint(total: int, gpu_type: str, per_node: int, shapes: Sequence[
     nodes, remainder = divmod(total, per_node)
     if remainder or nodes > sum(shape.number for shape in shapes if _gpus(shape, gpu_type) == per_node):
         return ""
-    return f"To get all {total} GPUs, use --gpu {per_node} --nodes {nodes} {LAUNCHER_ADVICE}."
+    return f"To get all {total} GPUs, use --gpu {per_node} --nodes {nodes}"
 
 
 def _constraint(constraint: str, place: str, shapes: Sequence[Shape]) -> Obstacle | None:

@@ -171,4 +171,4 @@ def describe_fix(
         fixes.append(f"-p {partition.name} ({', '.join(notes)})" if notes else f"-p {partition.name}")
     if not fixes:
         return "Run `hpckit avail` to see what the cluster has."
-    return f"Use {', or '.join(fixes)}. {obstacle.hint}".rstrip()
+    return f"Use {', or '.join(fixes)}."

@@ -163,7 +163,7 @@ class Survey:
         if partition and self.cluster:
             for obstacle in obstacles(request, partition, self.cluster):
                 if obstacle.kind != ObstacleKind.UNCERTAIN:
-                    return f"{obstacle.text} {obstacle.hint}".rstrip(), None
+                    return f"{obstacle.text} {obstacle.hint(bool(job.existing))}".rstrip(), None
         if partition and partition.state != "UP":
             return None, None
         maintenance = partition and next_reservation(reservations, partition, request.time or partition.max_time)

@@ -3,7 +3,7 @@
 import math
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -235,22 +235,31 @@ def describe_code(code: Code) -> str:
     return code["commit"][:7] + changes
 
 
-def describe_script(experiment: Experiment) -> str:
-    """An sbatch script may leave it to Slurm how its tasks are spread. Then only the totals are known."""
-    request = read_request(experiment.sbatch)
-    if request.totals() == {"node": request.nodes} | {key: n * request.nodes for key, n in request.per_node().items()}:
-        return describe_resources(experiment)
-    gpus = next((Gpus(number, kind or None) for kind, number in request.total_gpus.items()), None)
-    totals = replace(
-        experiment, nodes=None, time=None, gpus=gpus, cpus=request.total_cpus, mem=request.total_mem or None
-    )
-    where = f" on {request.nodes} nodes" if request.nodes > 1 else ""
-    time_limit = "" if experiment.time is None else f", {describe_duration(experiment.time)}"
-    return f"{describe_resources(totals)} in all{where}{time_limit}"
-
-
-def describe_resources(experiment: Experiment) -> str:
+def describe_resources(experiment: Experiment, is_script: bool = False) -> str:
     """Return what was asked for, such as `1 GPU, 16 GB, 10 hours`."""
+    request = read_request(experiment.sbatch)
+    if not is_script:
+        # The GPUs may come from an sbatch option, such as the one that SBATCH_GRES sets.
+        return _describe_each_node(replace(experiment, gpus=experiment.gpus or _first_type(request.gpus)))
+    evenly = {"node": request.nodes} | {key: n * request.nodes for key, n in request.per_node().items()}
+    if request.totals() == evenly and not request.leaves_nodes_open:
+        return _describe_each_node(experiment)
+    # The script leaves it to Slurm how its tasks are spread, so only the totals are known.
+    gpus, mem = _first_type(request.total_gpus), request.total_mem or None
+    text = _describe_each_node(replace(experiment, nodes=None, time=None, gpus=gpus, cpus=request.total_cpus, mem=mem))
+    text += " in all"
+    if request.nodes > 1:
+        text += f" on {request.nodes} nodes"
+    if request.leaves_nodes_open:
+        text = f"at least {text}"
+    return text if experiment.time is None else f"{text}, {describe_duration(experiment.time)}"
+
+
+def _first_type(gpus: Mapping[str, int]) -> Gpus | None:
+    return next((Gpus(number, kind or None) for kind, number in gpus.items()), None)
+
+
+def _describe_each_node(experiment: Experiment) -> str:
     gpus, parts = experiment.gpus, []
     if gpus and gpus.share and experiment.sweep:
         parts.append(f"{gpus.share:g} of a GPU")

@@ -152,7 +152,7 @@ def _details(run: Run, status: Status, sweep: SweepInfo | None) -> RunDetails:
         facts=facts,
         created=run.record["created"],
         job_ids=run.record["job_ids"],
-        resources=run_info.describe_script(experiment) if run.batch else run_info.describe_resources(experiment),
+        resources=run_info.describe_resources(experiment, is_script=bool(run.batch)),
         command=experiment.run if isinstance(experiment.run, str) else shlex.join(experiment.run),
         vars={name: value for name, value in experiment.vars.items() if name not in (*swept, *open_vars)},
         code=run_info.describe_code(code) if code else None,

@@ -35,6 +35,15 @@ class Request(NamedTuple):
         """Return the amounts for the whole job, by Slurm's names for resources."""
         return {"node": self.nodes, "cpu": self.total_cpus, "mem": self.total_mem} | _gpu_tres(self.total_gpus)
 
+    @property
+    def leaves_nodes_open(self) -> bool:
+        """Whether Slurm may spread the job over more nodes, as it does when no single node has room."""
+        if "nodes" in self.options:
+            return len(set(re.findall(r"[0-9]+", str(self.options["nodes"])))) > 1
+        if "ntasks" in self.options and "ntasks-per-node" not in self.options:
+            return (number(str(self.options["ntasks"])) or 1) > self.nodes
+        return "gpus" in self.options and sum(self.total_gpus.values()) > 1
+
     def per_node(self) -> dict[str, int]:
         return {"cpu": self.cpus, "mem": self.mem} | _gpu_tres(self.gpus)
 

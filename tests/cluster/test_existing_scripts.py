@@ -252,7 +252,11 @@ def test_the_summary_of_a_request_is_what_slurm_allocates(slurm):
     differences = []
     for job_id, _, text in until(allocations):
         real = dict(entry.split("=") for entry in text.split(","))
-        ours = read_request(dict(word.split("=") for word in asked[job_id].split())).totals()
+        options = dict(word.split("=") for word in asked[job_id].split())
+        request = read_request(options)
+        if request.leaves_nodes_open and int(real["node"]) > request.nodes:  # Other jobs had left no node with room.
+            request = read_request(options | {"nodes": real["node"]})
+        ours = request.totals()
         real = [int(real["node"]), int(real["cpu"]), int(real.get("gres/gpu", 0)), megabytes(real["mem"])]
         if real != [ours[name] for name in ("node", "cpu", "gres/gpu", "mem")]:
             differences.append((asked[job_id], real, ours))
@@ -260,4 +264,6 @@ def test_the_summary_of_a_request_is_what_slurm_allocates(slurm):
     slurm.write({"job.sbatch": "#!/bin/bash\n#SBATCH -p a800 -n4 --ntasks-per-node=2 -c4 --gpus-per-task=a800:1\ntrue"})
     assert "2 nodes, each with 2 a800 GPUs, 8 CPUs" in slurm.sh("hpckit check job.sbatch 2>&1")
     slurm.write({"job.sbatch": "#!/bin/bash\n#SBATCH -p a800 -n4 -c4 --gpus-per-task=1\ntrue"})
-    assert "4 GPUs, 16 CPUs in all" in slurm.sh("hpckit check job.sbatch 2>&1")
+    assert "at least 4 GPUs, 16 CPUs in all" in slurm.sh("hpckit check job.sbatch 2>&1")
+    slurm.write({"exp.yaml": "run: srun true\npartition: a800\nnodes: 2"})
+    assert "2 nodes, each with 3 a800 GPUs" in slurm.sh("SBATCH_GRES=gpu:a800:3 hpckit check exp.yaml 2>&1")

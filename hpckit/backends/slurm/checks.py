@@ -10,7 +10,7 @@ from pathlib import Path
 from hpckit.backends import layout
 from hpckit.backends.request import JobRequest
 from hpckit.checks import storage
-from hpckit.checks.fit import LAUNCHER_ADVICE, ObstacleKind
+from hpckit.checks.fit import ObstacleKind
 from hpckit.checks.slurm_request import Checker, candidates, describe_fix
 from hpckit.checks.suggestions import Change
 from hpckit.environments.registry import environment_for
@@ -53,15 +53,13 @@ def check_resources(
                 each = int(obstacle.change.value) // slots
                 obstacle = obstacle._replace(change=obstacle.change._replace(value=each) if each else None)
             fix = describe_fix(obstacle, other_partitions, lambda change: _spell(change, request))
+            fix = f"{fix} {obstacle.hint(bool(request.existing))}"
             if is_summed:
                 fix = f"That is for the {slots} trials that share a GPU. {fix}"
             text = obstacle.text
             if obstacle.kind != ObstacleKind.REFUSED:
                 text = f"{text[:-1]}, so it would wait for ever."
-            message = f"{text} {fix}".rstrip()
-            if request.existing:
-                message = message.replace(LAUNCHER_ADVICE, "and start the program with srun")
-            problems.add(place, message)
+            problems.add(place, f"{text} {fix}".rstrip())
         if verdict.obstacles and verdict.site_message:
             problems.add("", f"The site says:\n{verdict.site_message}")
 

@@ -8,7 +8,7 @@ from hpckit.backends.base import Plan, Unconfirmed
 from hpckit.backends.request import SubmitOptions
 from hpckit.backends.table import Feature
 from hpckit.core.router import Router
-from hpckit.core.run_info import RunInfo, awaited_runs, describe_resources, describe_script, partition, run_info
+from hpckit.core.run_info import RunInfo, awaited_runs, describe_resources, partition, run_info
 from hpckit.core.submit import jobs
 from hpckit.core.submit.planner import plan_submit
 from hpckit.errors import HpckitError, InputError, in_words
@@ -163,7 +163,7 @@ def _describe(run: Run, log_offset: int) -> Queued:
         label=run.label,
         job_id=next(iter(run.record["job_ids"]), None),
         partition=partition(run, Status(State.PENDING)),
-        resources=describe_script(run.experiment) if run.batch else describe_resources(run.experiment),
+        resources=describe_resources(run.experiment, is_script=bool(run.batch)),
         after=[run.caller.label(name) for name in awaited_runs(run)],
         sweep=sweep,
         is_rented=not run.supports(Feature.SHARED_STORAGE),
@@ -222,6 +222,6 @@ def check(request: CheckRequest, ui: Progress) -> CheckResult:
         place = experiment.partition or "the default partition"
         if plan.backend.name == "local":
             place = "this machine"
-        resources = describe_script(experiment) if plan.request.existing else describe_resources(experiment)
+        resources = describe_resources(experiment, is_script=bool(plan.request.existing))
         checked.append(CheckedJob(file, plan.request.step, place, resources))
     return CheckResult(checked, None, collected.lines)
