@@ -9,8 +9,9 @@ from pathlib import Path
 
 from hpckit.environments.registry import environment_for
 from hpckit.snapshot.listing import Listing
-from hpckit.snapshot.live_paths import drops_pythonpath, live_paths
+from hpckit.snapshot.live_paths import live_paths
 from hpckit.snapshot.program import UNKNOWN, Program
+from hpckit.snapshot.pythonpath import replaced_pythonpaths
 from hpckit.snapshot.walk import is_environment, parents
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import BadValue
@@ -44,13 +45,18 @@ def refusals(experiment: Experiment, source: Source, listing: Listing, program: 
                 f"{typed} is in the live project, and is not a part of this run. "
                 f"Write {relative} to use the job's own folder, or list it under `inputs` to share it."
             )
-    if text := drops_pythonpath(experiment, program):
-        frozen, _ = _editable_installs(experiment, source, listing)
+    for command in replaced_pythonpaths(experiment, program, listing):
+        frozen = [] if command.is_certain else _editable_installs(experiment, source, listing)[0]
         if frozen:
-            yield (
-                f"`{text}` takes hpckit off PYTHONPATH, so the editable install of {frozen[0]} would import live code. "
-                "Keep the existing value, as in PYTHONPATH=.:$PYTHONPATH, and start Python without -I or -E."
-            )
+            harm = f"the editable install of {frozen[0]} would import live code"
+        elif listing.live and not command.links:
+            harm = f"nothing would keep the program from overwriting your {min(listing.live)}"
+        else:
+            continue
+        yield (
+            f"`{command.text}` takes hpckit off PYTHONPATH, so {harm}. "
+            "Keep the existing value, as in PYTHONPATH=.:$PYTHONPATH, and start Python without -I or -E."
+        )
 
 
 def _is_script(path: str, listing: Listing) -> bool:

@@ -17,8 +17,9 @@ from hpckit.snapshot.ignored_files import IgnoredFileUse, find_ignored_file_use
 from hpckit.snapshot.index import Index, SecretSearch
 from hpckit.snapshot.inputs import usual_data_folders
 from hpckit.snapshot.listing import Listing
-from hpckit.snapshot.live_paths import drops_pythonpath, live_paths
+from hpckit.snapshot.live_paths import live_paths
 from hpckit.snapshot.program import Program
+from hpckit.snapshot.pythonpath import replaced_pythonpaths
 from hpckit.snapshot.walk import parents, walk
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import Source
@@ -67,12 +68,16 @@ class Project:
         manifest.links = listing.links
         manifest.inputs = sorted(listing.inputs | listing.roles.outside_inputs)
         manifest.live_links = sorted(listing.live)
-        manifest.live = live_states(listing.root, [*manifest.inputs, *manifest.live_links, *self.read_in_place()])
+        live = [*manifest.inputs, *manifest.live_links, *self.read_in_place()]
+        watched, manifest.partly_watched = _first_files(listing.root, live)
+        manifest.live, manifest.watched_since = _states(listing.root, watched), time.time()
         manifest.data_folders = sorted(usual_data_folders(self.source) | listing.data_folders)
         manifest.left_out = [path for path in listing.left_out if not path.endswith("/")]
         manifest.variable_names = sorted({*manifest.variable_names, *self.program.variable_names()})
         manifest.may_see_warning = bool(re.search(_SEES_WARNING, self.program.text))
-        manifest.drops_pythonpath = bool(drops_pythonpath(self.experiment, self.program))
+        replaced = list(replaced_pythonpaths(self.experiment, self.program, listing))
+        manifest.drops_pythonpath = bool(replaced)
+        manifest.startup_links = sorted({link for command in replaced for link in command.links})
         if not dry_run:
             self._copy_git(manifest, store.root, progress)
         return manifest
@@ -85,7 +90,7 @@ class Project:
             if copy_id := GitCopy(listing).store(storage, progress):
                 manifest.git = copy_id
                 manifest.git_folders = [f"{prefix}.git" for prefix in descriptions(storage, copy_id)]
-                manifest.git_ignored = self._unknown_to_git()
+                manifest.git_ignored = [*self._unknown_to_git(), *manifest.startup_links]
         outer = Path(os.path.realpath(storage), "runs").parents
         if ".git" not in manifest.git_folders and any(os.path.lexists(folder / ".git") for folder in outer):
             manifest.git_folders.append(".git")
@@ -124,17 +129,27 @@ class Project:
 
 
 def live_states(root: Path, paths: list[str]) -> dict[str, list[Any]]:
-    """Returns the size and the time of these files, and of the first files in these folders.
+    """Returns the size and the time of these files, and of the first files in these folders."""
+    return _states(root, _first_files(root, paths)[0])
 
-    A small file also gets a hash, which is None for the others.
-    """
+
+def _first_files(root: Path, paths: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the files to watch, and the folders that may have more files than those."""
     folders = [path for path in paths if os.path.isdir(root / path)]
-    files = sorted(set(paths).difference(folders))
+    files, partly_listed = sorted(set(paths).difference(folders)), []
+    groups = [folders]
     if len(folders) * 100 <= _MAX_WATCHED_FILES:  # Each gets a share, so that a huge one does not hide the others.
-        for folder in folders:
-            files += walk(root, [folder], _MAX_WATCHED_FILES // len(folders)).files
-    else:
-        files += walk(root, folders, _MAX_WATCHED_FILES).files
+        groups = [[folder] for folder in folders]
+    for group in groups:
+        found = walk(root, group, _MAX_WATCHED_FILES // len(groups))
+        files += found.files
+        if found.too_large:
+            partly_listed += group
+    return files, partly_listed
+
+
+def _states(root: Path, files: list[str]) -> dict[str, list[Any]]:
+    """A small file also gets a hash, which is None for the others."""
     states: dict[str, list[Any]] = {}
     hashed = 0
     for path in files:

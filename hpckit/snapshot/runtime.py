@@ -22,6 +22,7 @@ _SOURCES = {
     "_hpckit_taken.py": _STANDALONE / "taken.py",
     "_hpckit_earlier_outputs.py": _STANDALONE / "earlier_outputs.py",
     "_hpckit_copy_on_write.py": _STANDALONE / "copy_on_write.py",
+    "_hpckit_compiled_writers.py": _STANDALONE / "compiled_writers.py",
     "_hpckit_packages.py": _STANDALONE / "packages.py",
     "_hpckit_audit_hook.py": _STANDALONE / "audit_hook.py",
     "bash_env.sh": data_folder("sbatch_templates") / "bash_env.sh",

@@ -6,6 +6,7 @@ Jobs import this file as _hpckit_audit_hook, in a Python that may be 3.6 and has
 import errno
 import json
 import os
+import stat
 import sys
 
 TYPE_CHECKING = False
@@ -28,6 +29,7 @@ FOLDER_CHANGES = {
 }
 _EVENTS_THAT_NEED_A_FOLDER = ("open", "os.listdir", "os.mkdir", "os.rename", "sqlite3.connect")
 _LINKED_DATA = "This data is too large to store, so the job has a link to your project"
+_HERE = os.path.dirname(__file__)
 _STDLIB = os.path.dirname(os.__file__)
 
 
@@ -48,6 +50,7 @@ class AuditHook:
         self.handlers: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
             "open": self._on_open,
             "os.chdir": lambda event, arguments: self._refuse_live_folder(arguments[0]),
+            "subprocess.Popen": _keep_on_pythonpath,
             "os.walk": self._on_walk,
             "pathlib.Path.glob": self._on_walk,
             "pathlib.Path.rglob": self._on_walk,
@@ -76,12 +79,37 @@ class AuditHook:
         file, _, flags = arguments
         is_write = bool(flags & WRITE_FLAGS)
         path = relative(file, self.trees)
+        if self.manifest.partly_watched and not is_write:
+            self._refuse_newer_file(file, path or relative(file, self.projects))
         if path is None:
             self._on_open_outside(file, is_write)
         elif is_write:
             self._before_write(path, bool(flags & os.O_TRUNC))
         else:
             self._note_if_missed(path)
+
+    def _refuse_newer_file(self, file: "Any", in_project: "str | None") -> None:
+        """A folder may have too many files for the manifest to list. The others are checked by their time when read."""
+        manifest = self.manifest
+        path = in_project or f"/{relative(file, ['/'])}"
+        if path in manifest.live or not files.is_under(path, manifest.partly_watched):
+            return
+        try:
+            status = os.stat(file)
+        except OSError:
+            return
+        # A file from an archive may have an mtime in the future, and chmod changes the ctime.
+        written = min(status.st_mtime, status.st_ctime)
+        if written <= manifest.watched_since or not stat.S_ISREG(status.st_mode):
+            return
+        if files.is_under(path, manifest.inputs):
+            may_be_new = os.stat(os.path.dirname(os.path.abspath(file))).st_mtime > manifest.watched_since
+            if may_be_new or files.has_changed_during(file, manifest.accepted_periods(self.run_folder, True)):
+                return
+        _stop(
+            f"it read {path}, which was written after the run was submitted",
+            "Submit again to use the files as they are now, or rerun with --no-check.",
+        )
 
     def _on_open_outside(self, file: "Any", is_write: bool) -> None:
         """Checks a file that is outside the job's working folder."""
@@ -224,6 +252,16 @@ class _WatchedStat:
 
     def __reduce__(self) -> str:
         return "stat"
+
+
+def _keep_on_pythonpath(event: str, arguments: "tuple[Any, ...]") -> None:
+    """A program may give its subprocess a PYTHONPATH of its own, which would turn off these checks there."""
+    environment = os.environ if arguments[3] is None else arguments[3]
+    if "HPCKIT_RUN_MANIFEST" not in environment or not hasattr(environment, "__setitem__"):
+        return
+    entries = os.fsdecode(environment.get("PYTHONPATH", ""))
+    if _HERE not in entries.split(os.pathsep):
+        environment["PYTHONPATH"] = _HERE + os.pathsep + entries if entries else _HERE
 
 
 def trace(project: str, log: str) -> None:

@@ -5,11 +5,8 @@ Jobs import this file as _hpckit_copy_on_write, in a Python that may be 3.6 and 
 """
 
 import errno
-import functools
-import importlib.machinery
 import os
 import stat
-import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,31 +64,9 @@ class CopyOnWrite:
             path = os.path.join(os.path.dirname(path), os.readlink(path))
         return own
 
-    def find_spec(self, name: str, path: "Any" = None, target: object = None) -> "Any":
-        """torch.save opens its file in C++, which raises no audit event. So it is wrapped when torch is imported."""
-        if name != "torch.serialization":
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec:
-            spec.loader.exec_module = functools.partial(self._load_torch, spec.loader.exec_module)
-        return spec
-
-    def _load_torch(self, exec_module: "Any", module: "Any") -> None:
-        exec_module(module)
-        real_save = module.save
-
-        @functools.wraps(real_save)
-        def save(obj: object, f: object, *arguments: object, **options: object) -> object:
-            self.refuse_earlier_folder(f)
-            self.make_private(f, is_replaced=True)
-            return real_save(obj, f, *arguments, **options)
-
-        module.save = save
-
 
 def start(manifest: "files.Manifest", run_folder: str) -> None:
     protected = manifest.ancestors if manifest.is_checked else []
     hook = CopyOnWrite(run_folder, [f"{manifest.storage}/runs/{run_id}" for run_id in protected])
     events = ("open", "os.chmod", "os.truncate", "sqlite3.connect", *audit_hook.FOLDER_CHANGES)
     audit_hook.add_hook(dict.fromkeys(events, hook.on_event))
-    sys.meta_path.insert(0, hook)

@@ -51,6 +51,8 @@ class Manifest:
         self.inputs: list[str] = []  # The user has named these, so the job may write to them.
         self.writable: list[str] = []  # An Executor's caller has named these folders for the job to write to.
         self.live_links: list[str] = []  # links to data that is not stored, which the job must not write to
+        self.partly_watched: list[str] = []  # live folders and inputs that have more files than `live` lists
+        self.watched_since = 0.0  # when the files in `live` were listed
         self.data_folders: list[str] = []
         self.left_out: list[str] = []  # ignored files
         self.dotenv: dict[str, dict[str, str]] = {}  # for each .env file, a checksum of each entry
@@ -66,6 +68,7 @@ class Manifest:
         self.refreshed = 0.0  # when the files on storage were last touched, to protect them from a purge
         self.copy_time = 0  # The job's copies get this mtime, so another one shows that the job has written the file.
         self.drops_pythonpath = False
+        self.startup_links: list[str] = []  # links to hpckit's sitecustomize.py, for a PYTHONPATH that was replaced
         self.may_see_warning = True  # False if nothing in the code looks for the stop file
         self.is_checked = True  # False under --no-check
 
@@ -138,6 +141,15 @@ class Manifest:
             changes.append(f"{path} has changed" if os.path.exists(file) else f"{path} is gone")
         return changes
 
+    def accepted_periods(self, run_folder: str, with_last_attempt: bool) -> "list[tuple[float, float]]":
+        """Returns the times in which `inputs` may change: while the run, or a run that it waited for, was running."""
+        periods = running_periods(run_folder)
+        if not with_last_attempt:
+            del periods[-1:]
+        for run_id in self.ancestors:
+            periods += running_periods(f"{self.storage}/runs/{run_id}")
+        return periods
+
     def outputs(self, run_folder: str) -> "Iterator[str]":
         """Yields the paths that are new or changed in a job's working folder.
 
@@ -159,7 +171,7 @@ class Manifest:
                 path = prefix + entry.name
                 if path in folders and entry.is_dir(follow_symlinks=False):
                     yield from walk(f"{path}/")
-                elif entry.name == "__pycache__" or path in self.git_folders:
+                elif entry.name == "__pycache__" or path in self.git_folders or path in self.startup_links:
                     continue
                 elif not self.is_as_submitted(path, entry.path, changed):
                     yield path

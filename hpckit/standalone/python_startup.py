@@ -8,7 +8,15 @@ import importlib.util
 import os
 import sys
 
-HERE = os.path.dirname(os.path.abspath(__file__))
+# If a command replaces PYTHONPATH, Python finds this file through a link in one of the project's folders.
+HERE = os.path.dirname(os.readlink(__file__) if os.path.islink(__file__) else os.path.abspath(__file__))
+
+
+def return_to_pythonpath() -> None:
+    """Makes hpckit's other files importable, also for the Pythons that this one starts."""
+    if HERE not in sys.path:
+        sys.path.append(HERE)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [HERE, os.environ.get("PYTHONPATH")]))
 
 
 def frozen_path(path: str) -> str:
@@ -83,16 +91,20 @@ def enforce_manifest(path: str) -> None:
     if manifest.takes_outputs:
         importlib.import_module("_hpckit_copy_on_write").start(manifest, run_folder)
     importlib.import_module("_hpckit_audit_hook").AuditHook(manifest, run_folder).start()
+    importlib.import_module("_hpckit_compiled_writers").start()
 
 
 def run_shadowed_sitecustomize() -> None:
     """This file hides the environment's own sitecustomize, if there is one."""
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != HERE])
-    if spec and spec.loader:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    for folder in sys.path:
+        spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [folder])
+        if spec and spec.loader and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(__file__):
+            spec.loader.exec_module(importlib.util.module_from_spec(spec))
+            return
 
 
 if __name__ == "sitecustomize":
+    return_to_pythonpath()
     if "HPCKIT_RUN_PROJECT" in os.environ and "HPCKIT_RUN_DIR" in os.environ:
         redirect_imports()
         sys.meta_path.insert(0, WandbWatcher)

@@ -49,6 +49,7 @@ class WorkTree:
             os.rename(self.draft, self.root)
         self._write_dotenv()
         self._make_git_folders()
+        self._link_python_startup()
         _remove(f"{self.run_folder}/{files.CHANGED_NAME}")
 
     def _make_git_folders(self) -> None:
@@ -65,14 +66,19 @@ class WorkTree:
         if ".git" in manifest.git_folders:
             git_folders.hide_outer_repository(self.root, f"{manifest.storage}/runs")
 
+    def _link_python_startup(self) -> None:
+        for path in self.manifest.startup_links:
+            link = f"{self.root}/{path}"
+            if os.path.islink(link):
+                os.unlink(link)
+            if os.path.isdir(os.path.dirname(link)) and not os.path.exists(link):
+                os.symlink(f"{os.path.dirname(os.path.abspath(__file__))}/sitecustomize.py", link)
+
     def _check_live_files(self) -> None:
         manifest = self.manifest
         if not (manifest.is_checked and manifest.live):
             return
-        periods = files.running_periods(self.run_folder)[:-1]
-        for run_id in manifest.ancestors:
-            periods += files.running_periods(f"{manifest.storage}/runs/{run_id}")
-        changes = manifest.live_changes(periods)
+        changes = manifest.live_changes(manifest.accepted_periods(self.run_folder, with_last_attempt=False))
         if changes and not os.path.isdir(manifest.project):
             _refuse_to_start(
                 f"the project {manifest.project} was moved or removed, and {changes[0]} with it",
@@ -312,6 +318,9 @@ class WorkTree:
         for path in manifest.git_folders:
             if not git_folders.has_own_objects(f"{self.root}/{path}"):
                 _remove(f"{self.root}/{path}")
+        for path in manifest.startup_links:
+            if os.path.islink(f"{self.root}/{path}"):
+                os.unlink(f"{self.root}/{path}")
         for path in copies:
             os.link(manifest.source(path), self.draft + ".tmp")
             os.rename(self.draft + ".tmp", f"{self.root}/{path}")

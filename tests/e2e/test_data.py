@@ -10,6 +10,7 @@ from support.site import small_disk, until
 
 from hpckit.snapshot.listing import LARGE_FILE_BYTES, MAX_STORED_BYTES
 from hpckit.snapshot.walk import MAX_DATA_ENTRIES
+from hpckit.standalone.manifest import MANIFEST_NAME, Manifest
 
 
 def sparse(site, name, size):
@@ -80,16 +81,36 @@ def test_data_beyond_the_budget_is_read_live_and_watched(site):
     replaced = site.finish("--", "python3", "-c", "open('data/huge.bin', 'w').write('own')")
     assert Path(replaced["workdir"], "data/huge.bin").read_text() == "own"
     assert "under `inputs`" in site.ended(site.submit("--", "python3", "-c", "open('data/huge.bin', 'a')"))["text"]
+    for command in ("printf x >>data/huge.bin", "cp exp.yaml data/huge.bin", "echo | tee data/*.bin"):
+        assert "a command writes to data/huge.bin" in site.refused("submit", "--", command)
+    site.hpckit("submit", "--dry-run", "--", "cp data/huge.bin $SLURM_TMPDIR/huge.bin; cp -t /tmp data/huge.bin")
+    assert "overwriting your data/huge.bin" in site.refused("submit", "--", "python3 -I -c pass")
     assert (site.sh("ls data"), start_of(site.project / "data/huge.bin")) == ("huge.bin\nsmall.txt\n", "original")
 
     held = site.submit("--hold", "--", "echo ran")
-    during = site.ended(site.submit("--", "printf x >>data/huge.bin"))
+    during = site.ended(site.submit("--", "printf x >>$(echo data/huge.bin)"))
     assert (during["state"], during["cause"]) == ("FAILED", "not_as_submitted")
     assert "data/huge.bin has changed while the job ran" in site.json("why", during["id"])["message"]
     site.hpckit("release", held["id"])
     assert site.ended(held)["text"].startswith("hpckit: the job did not start, because data/huge.bin has changed")
     assert "data/huge.bin has changed" in site.refused("rerun", held["id"])
     assert site.completed(*site.json("rerun", held["id"], "--no-check"))["text"] == "ran\n"
+
+
+def test_compiled_code_that_saves_over_live_data_gets_a_file_of_its_own(local):
+    program = """
+        import numpy, pyarrow.parquet, safetensors.numpy, torch
+
+        torch.save([1], "data/0")
+        safetensors.numpy.save_file({"a": numpy.zeros(1)}, filename="data/1")
+        pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "data/2")
+    """
+    local.write({"a.py": program})
+    for name in "012":
+        sparse(local, f"data/{name}", MAX_STORED_BYTES)
+    run = local.finish("--", "python a.py")
+    assert local.show(run)["outputs"] == [f"{run['workdir']}/data/{name}" for name in "012"]
+    assert [start_of(local.project / "data" / name) for name in "012"] == ["original"] * 3
 
 
 def test_a_huge_file_outside_data_must_be_named(slurm):
@@ -111,6 +132,21 @@ def test_a_folder_with_too_many_files_is_linked_inside_a_real_one(local):
     for code in ("open('data/images/x', 'w')", "os.remove('data/images/0')", "list(os.walk('data'))"):
         assert "under `inputs`" in local.ended(local.submit("--", "python", "-c", f"import os; {code}"))["text"]
     assert len(os.listdir(local.project / "data/images")) == MAX_DATA_ENTRIES + 2
+    assert "a command writes to data/images" in local.refused("submit", "--", "touch data/images/new")
+
+    # The manifest lists only a part of these files.
+    local.write({"read.py": "import glob\nfor path in glob.glob('data/images/*'): open(path).close()"})
+    local.write({"linked.yaml": "run: python read.py", "named.yaml": "run: python read.py\ninputs: [data]"})
+    held = local.json("submit", "--hold", "linked.yaml", "named.yaml")
+    listed = {path for run in held for path in Manifest.load(f"{run['dir']}/{MANIFEST_NAME}").live}
+    unlisted = min({f"data/images/{number}" for number in range(MAX_DATA_ENTRIES)} - listed)
+    (local.project / unlisted).write_text("edited")
+    for run in held:
+        local.hpckit("release", run["id"])
+        assert f"it read {unlisted}, which was written after" in local.ended(run)["text"]
+    held = local.submit("--hold", "named.yaml")
+    (local.project / "data/images/another").touch()
+    local.release(held)
 
 
 def test_inputs_are_shared_and_must_not_change_before_the_start(site):

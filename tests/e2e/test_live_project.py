@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -63,18 +64,38 @@ def test_path_and_pythonpath_lead_to_the_frozen_code(site):
     assert site.release(held)["text"] == "submitted\nsubmitted\n"
 
 
-def test_a_replaced_pythonpath_is_refused_with_an_editable_install(local):
+def test_a_replaced_pythonpath_imports_the_frozen_copy_of_an_editable_install_or_is_refused(local):
     local.write({"src/pkg/__init__.py": "WHEN = 'submitted'", "exp.yaml": "venv: .venv\nrun: bash go.sh"})
     local.write({"go.sh": "export PYTHONPATH=.\npython -c 'import pkg; print(pkg.WHEN)'"})
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", local.project / ".venv"], check=True)
-    local.hpckit("check")
     (packages,) = local.project.glob(".venv/lib/*/site-packages")
     (packages / "pkg.pth").write_text(f"{local.project}/src\n")
-    assert "PYTHONPATH=.:$PYTHONPATH" in local.refused("submit")
-    local.sh("sed -i 's/=./=.:$PYTHONPATH/' go.sh")
     held = local.submit("--hold")
     local.write({"src/pkg/__init__.py": "WHEN = 'edited later'"})
     assert local.release(held)["text"] == "submitted\n"
+    for script in ("PYTHONPATH=/opt python a.py", "PYTHONPATH=$(cat where) python a.py", "python -I a.py"):
+        local.write({"go.sh": script})
+        assert "PYTHONPATH=.:$PYTHONPATH" in local.refused("submit")
+
+
+def test_a_replaced_pythonpath_keeps_the_checks_and_leaves_no_trace(local):
+    script = """
+        PYTHONPATH=/opt:lib:own python a.py
+        PYTHONPATH="$(cd "$(dirname "$0")/.." && pwd)/lib" python a.py
+        sh -c 'export PYTHONPATH=$PWD; exec python a.py'
+        export PYTHONPATH=.
+        python a.py
+        python -c 'import os; os.chdir("lib"); os.system("python ../a.py")'
+        python -c 'import os, subprocess as s; s.run(["python", "a.py"], env=dict(os.environ, PYTHONPATH="/opt"))'
+        git status --porcelain
+    """
+    local.write({"scripts/go.sh": script, "a.py": "import sys; print('_hpckit_audit_hook' in sys.modules)"})
+    local.write({"lib/b.py": "", "own/sitecustomize.py": """print("the project's own")""", ".gitignore": "__pycache__"})
+    local.commit()
+    run = local.finish("--", "bash scripts/go.sh")
+    assert run["text"] == "the project's own\n" + "True\n" * 6
+    assert local.show(run)["outputs"] == []
+    assert [path.parent.name for path in Path(run["workdir"]).glob("**/sitecustomize.py")] == ["own"]
 
 
 @pytest.mark.parametrize("launcher", ["launcher: srun\nprocs: 2", ""])

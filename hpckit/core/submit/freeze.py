@@ -15,6 +15,7 @@ from hpckit.runs.dependency import Dependency
 from hpckit.runs.record import Inherited
 from hpckit.runs.store import Store
 from hpckit.snapshot import dotenv_files, variables
+from hpckit.snapshot.ignored_files import written_by_commands
 from hpckit.snapshot.inputs import Roles, find_roles
 from hpckit.snapshot.listing import MAX_STORED_BYTES, Listing
 from hpckit.snapshot.missing_content import missing_content
@@ -157,6 +158,12 @@ def check_project(project: Project, problems: Problems, is_prepared: bool, takes
                 "that are stored for a run, and a job could overwrite it through a link. "
                 "List it under `inputs` if the job reads it, or else under `outputs`.",
             )
+    for path in written_by_commands(project.program, listing.live):
+        problems.add(
+            where,
+            f"a command writes to {as_typed(path)}. That data is too large to store, so the job would change your "
+            "own file. List it under `inputs` if that is what you want, or else under `outputs`.",
+        )
     for refusal in dict.fromkeys(live_code.refusals(experiment, source, listing, project.program)):
         problems.add(where, refusal)
     for name, guess in _unread_swept_names(project).items():
