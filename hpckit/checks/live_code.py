@@ -18,8 +18,16 @@ from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source
 from hpckit.spec.units import listed
 from hpckit.util.files import for_display
+from hpckit.util.patterns import lazy_pattern
 
 _CHANGES_FOLDER = ("cd", "pushd", "-C", "--chdir", "--directory")
+_RELATIVE_PATH = r"""["']?(\.|\$\{?PWD|[\w-]+(?![\w+:-]))\S*"""
+_EDITABLE_INSTALL = lazy_pattern(
+    rf"(?m)^[^#\n]*\b(pip3? install[^\n;&|]* (-e|--editable)[ =]{_RELATIVE_PATH}|setup.py develop)"
+)
+_MAKES_AN_ENVIRONMENT = lazy_pattern(
+    r"-m venv|\buv venv|\bvirtualenv |(conda|mamba|env) create|UV_PROJECT_ENVIRONMENT|--(target|prefix)\b"
+)
 
 
 def refusals(experiment: Experiment, source: Source, listing: Listing, program: Program) -> Iterator[str]:
@@ -59,6 +67,21 @@ def refusals(experiment: Experiment, source: Source, listing: Listing, program: 
         )
 
 
+def refuse_lasting_install(experiment: Experiment, source: Source) -> None:
+    """Raise BadValue if the command would point one of the user's own environments at the job's copy of the project."""
+    text = experiment.command_text
+    if experiment.container or environment_for(experiment).must_build or _MAKES_AN_ENVIRONMENT.search(text):
+        return
+    install = _EDITABLE_INSTALL.search(text)
+    if not install and os.path.isdir(source.project / ".venv"):
+        install = re.search(r"(?m)^[^#\n]*\b(uv sync)\b(?!.*--no-install-(project|workspace))", text)
+    if install:
+        raise BadValue(
+            f"`{install[1]}` would point your environment at this job's copy of the project, so you and your other "
+            "jobs would import that copy from then on. Run it once by hand, and remove it from the job."
+        )
+
+
 def _is_script(path: str, listing: Listing) -> bool:
     if path not in listing.files:
         return False
@@ -81,11 +104,6 @@ def notes(experiment: Experiment, source: Source, listing: Listing, program: Pro
             f"The job has `{own_env[1]}`, but hpckit builds and activates its environment, which is read-only. "
             "Remove that command, or the job may fail or use other packages."
         )
-    elif re.search(r"\bpip3? install.* (-e|--editable)\b|\buv sync\b", experiment.command_text):
-        yield (
-            "The command installs the job's copy of the project into an environment that remains after the job. "
-            "Install the project once by hand instead."
-        )
     tool = re.search(r"\b(uv|pixi) run\b", "" if experiment.environment_key else experiment.command_text)
     if tool and (tool[1] == "pixi" or not os.path.isdir(source.project / ".venv")):
         key = "conda: pixi.toml" if tool[1] == "pixi" else "venv: uv.lock"
@@ -94,7 +112,10 @@ def notes(experiment: Experiment, source: Source, listing: Listing, program: Pro
         yield f"`{tool[0]}` does not see the job's data or its folder. Name the image under `container` instead."
     _, live = _editable_installs(experiment, source, listing)
     if live:
-        yield f"Editable installs outside the frozen code stay live, so the job sees later edits to {listed(live)}."
+        yield (
+            f"The editable install of {listed(live)} is not frozen. "
+            "If you edit that code while the job waits, the job fails when it imports the edited file."
+        )
     for word in dict.fromkeys(word for words in program.commands for word in words if word.startswith("../")):
         path = Path(os.path.normpath(source.folder / word))
         if word in program.command and not path.is_relative_to(source.project) and os.path.exists(path):

@@ -29,12 +29,13 @@ FOLDER_CHANGES = {
 }
 _EVENTS_THAT_NEED_A_FOLDER = ("open", "os.listdir", "os.mkdir", "os.rename", "sqlite3.connect")
 _LINKED_DATA = "This data is too large to store, so the job has a link to your project"
+_SUBMIT_AGAIN = "Submit again to use the files as they are now, or rerun with --no-check."
 _HERE = os.path.dirname(__file__)
 _STDLIB = os.path.dirname(os.__file__)
 
 
 class AuditHook:
-    def __init__(self, manifest: "files.Manifest", run_folder: str) -> None:
+    def __init__(self, manifest: "files.Manifest", run_folder: str, import_paths: "list[str]") -> None:
         self.manifest = manifest
         self.run_folder = run_folder
         # Both lists have two spellings of one folder, because a program may or may not resolve links.
@@ -45,6 +46,13 @@ class AuditHook:
         self.left_out = set(manifest.left_out)
         self.omitted_folders = set(manifest.omitted_folders)
         self.is_home = manifest.project == os.path.realpath(home)  # The project then holds many unrelated files.
+        installed = [sys.prefix, sys.base_prefix, manifest.storage, os.path.realpath(manifest.storage)]
+        # These are the editable installs and the entries of PYTHONPATH that are not frozen.
+        self.live_code = [
+            os.path.dirname(path) if path.endswith("/__init__.py") else path
+            for path in import_paths
+            if "-packages" not in path and not files.is_under(path, installed)
+        ]
         self.missed: set[str] = set()
         self.verified: set[str] = set()  # live files that still have the submitted bytes
         self.handlers: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
@@ -81,6 +89,8 @@ class AuditHook:
         path = relative(file, self.trees)
         if self.manifest.partly_watched and not is_write:
             self._refuse_newer_file(file, path or relative(file, self.projects))
+        if path is None and self.live_code and isinstance(file, str):
+            self._refuse_edited_module(source_of(file))
         if path is None:
             self._on_open_outside(file, is_write)
         elif is_write:
@@ -94,22 +104,33 @@ class AuditHook:
         path = in_project or f"/{relative(file, ['/'])}"
         if path in manifest.live or not files.is_under(path, manifest.partly_watched):
             return
-        try:
-            status = os.stat(file)
-        except OSError:
-            return
-        # A file from an archive may have an mtime in the future, and chmod changes the ctime.
-        written = min(status.st_mtime, status.st_ctime)
-        if written <= manifest.watched_since or not stat.S_ISREG(status.st_mode):
+        if not self._was_written_since_the_submit(file):
             return
         if files.is_under(path, manifest.inputs):
             may_be_new = os.stat(os.path.dirname(os.path.abspath(file))).st_mtime > manifest.watched_since
             if may_be_new or files.has_changed_during(file, manifest.accepted_periods(self.run_folder, True)):
                 return
-        _stop(
-            f"it read {path}, which was written after the run was submitted",
-            "Submit again to use the files as they are now, or rerun with --no-check.",
-        )
+        _stop(f"it read {path}, which was written after the run was submitted", _SUBMIT_AGAIN)
+
+    def _refuse_edited_module(self, file: str) -> None:
+        """An edit while the job runs is accepted, because the job's own `setup` may have made it."""
+        if not file.endswith(".py") or "-packages/" in file:
+            return
+        if not (files.is_under(file, self.live_code) or file[: -len(".py")] in self.live_code):
+            return
+        if self.manifest.entry(relative(file, self.projects) or "") or not self._was_written_since_the_submit(file):
+            return
+        if not files.has_changed_during(file, self.manifest.accepted_periods(self.run_folder, True)):
+            _stop(f"it imported {file}, which is not frozen and was edited after the run was submitted", _SUBMIT_AGAIN)
+
+    def _was_written_since_the_submit(self, file: "Any") -> bool:
+        try:
+            status = os.stat(file)
+        except OSError:
+            return False
+        # A file from an archive may have an mtime in the future, and chmod changes the ctime.
+        written = min(status.st_mtime, status.st_ctime)
+        return stat.S_ISREG(status.st_mode) and 0 < self.manifest.watched_since < written
 
     def _on_open_outside(self, file: "Any", is_write: bool) -> None:
         """Checks a file that is outside the job's working folder."""

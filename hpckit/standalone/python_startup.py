@@ -30,18 +30,21 @@ def frozen_path(path: str) -> str:
     return copy if is_inside and any(os.path.exists(copy + ending) for ending in endings) else path
 
 
-def redirect_imports() -> None:
-    """Makes sys.path and editable installs point to the frozen code instead of the live project."""
+def redirect_imports() -> "list[str]":
+    """Makes sys.path and editable installs point to the frozen code. Returns all the paths that Python imports from."""
     # The live entry stays after the frozen one, because it may hold the package's metadata.
     sys.path[:] = list(dict.fromkeys(path for entry in sys.path for path in (frozen_path(entry), entry)))
+    tables = []
     for name, module in list(sys.modules.items()):
         if name.startswith("__editable__"):  # setuptools, for a flat layout
-            module.MAPPING.update({package: frozen_path(path) for package, path in module.MAPPING.items()})
+            tables.append(module.MAPPING)
             for paths in getattr(module, "NAMESPACES", {}).values():
                 paths[:] = map(frozen_path, paths)
         elif name == "editables.redirector":  # hatch and pdm, in their exact mode
-            table = module.RedirectingFinder._redirections
-            table.update({package: frozen_path(path) for package, path in table.items()})
+            tables.append(module.RedirectingFinder._redirections)
+    for table in tables:
+        table.update({package: frozen_path(path) for package, path in table.items()})
+    return [*sys.path, *(path for table in tables for path in table.values())]
 
 
 class JobModuleFinder:
@@ -80,7 +83,7 @@ class WandbWatcher:
         os.environ["HPCKIT_RUN_ONLINE"] = "1"
 
 
-def enforce_manifest(path: str) -> None:
+def enforce_manifest(path: str, import_paths: "list[str]") -> None:
     run_folder = os.environ["HPCKIT_RUN_DIR"]
     try:
         manifest = importlib.import_module("_hpckit_manifest").Manifest.load(path)
@@ -90,7 +93,7 @@ def enforce_manifest(path: str) -> None:
         importlib.import_module("_hpckit_packages").record(run_folder, manifest.project, manifest.packages)
     if manifest.takes_outputs:
         importlib.import_module("_hpckit_copy_on_write").start(manifest, run_folder)
-    importlib.import_module("_hpckit_audit_hook").AuditHook(manifest, run_folder).start()
+    importlib.import_module("_hpckit_audit_hook").AuditHook(manifest, run_folder, import_paths).start()
     importlib.import_module("_hpckit_compiled_writers").start()
 
 
@@ -105,11 +108,12 @@ def run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     return_to_pythonpath()
+    import_paths = []
     if "HPCKIT_RUN_PROJECT" in os.environ and "HPCKIT_RUN_DIR" in os.environ:
-        redirect_imports()
+        import_paths = redirect_imports()
         sys.meta_path.insert(0, WandbWatcher)
     if "HPCKIT_RUN_MANIFEST" in os.environ:
-        enforce_manifest(os.environ["HPCKIT_RUN_MANIFEST"])
+        enforce_manifest(os.environ["HPCKIT_RUN_MANIFEST"], import_paths)
     if "HPCKIT_RUN_TRACE" in os.environ:
         audit_hook = importlib.import_module("_hpckit_audit_hook")
         audit_hook.trace(os.environ["HPCKIT_RUN_TRACED"], os.environ["HPCKIT_RUN_TRACE"])

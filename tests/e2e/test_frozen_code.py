@@ -254,7 +254,15 @@ def test_an_editable_install_imports_the_frozen_code(local, layout):
 
     other = shutil.copytree(local.project / "scripts", local.root / "other")
     local.write({"exp.yaml": f"venv: {local.project}/.venv\nrun: python go.py"}, other)
-    assert "Editable installs outside the frozen code stay live" in frozen(local, cwd=other)[1]
+    assert "is not frozen" in frozen(local, cwd=other)[1]
+    assert local.finish(cwd=other)["text"] == "edited later 1.2\n"
+    held = local.submit("--hold", cwd=other)
+    local.write({f"{layout}/part.py": "WHEN = 'edited again'"})
+    local.sh(".venv/bin/python scripts/go.py")  # The job then finds bytecode that is up to date.
+    next_second = int(time.time()) + 1  # An attempt's start is rounded down.
+    until(lambda: time.time() > next_second)
+    local.hpckit("release", held["id"])
+    assert f"it imported {local.project}/{layout}/part.py, which is not frozen" in local.ended(held)["text"]
 
 
 def test_an_input_inside_an_ignored_folder(local):

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from hpckit.checks import idle_nodes, pasted_text
+from hpckit.checks.live_code import refuse_lasting_install
 from hpckit.errors import InputError
 from hpckit.snapshot.program import Program
 from hpckit.spec.experiment import Experiment
@@ -116,3 +117,26 @@ def test_nodes_are_idle_only_if_nothing_could_reach_them(tmp_path, run, is_idle)
     with pytest.raises(BadValue, match="reaches the other 2") if is_idle else nullcontext():
         idle_nodes.check(experiment, program)
     idle_nodes.check(Experiment("", run, nodes=3, launcher="srun"), program)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_refused"),
+    [
+        ("pip install -e .", True),
+        ("cd ..; python -m pip install --no-deps -e '.[dev]' && python a.py", True),
+        ("uv pip install --editable=third_party/lib", True),
+        ("pip3 install -e $PWD", True),
+        ("python setup.py develop", True),
+        ("uv sync --frozen", True),
+        ("uv sync --no-install-project", False),
+        ("# pip install -e .\ntrue", False),
+        ("pip install -e /home/ada/lib", False),
+        ("pip install -e git+https://example.org/lib#egg=lib", False),
+        ("pip install numpy; python a.py -e 3", False),
+        ("python -m venv $TMPDIR/env; . $TMPDIR/env/bin/activate; pip install -e .", False),
+    ],
+)
+def test_a_job_may_not_point_the_users_env_at_its_own_copy(tmp_path, command, is_refused):
+    (tmp_path / ".venv").mkdir()
+    with pytest.raises(BadValue, match="once by hand") if is_refused else nullcontext():
+        refuse_lasting_install(Experiment("a", command), Source(tmp_path, tmp_path))
