@@ -21,6 +21,14 @@ class Batch(TypedDict):
     logs: list[str]  # sbatch's pattern for the output, and then the one for the errors if it is separate
 
 
+def count_tasks(array: str) -> int:
+    """Return the number of tasks that sbatch makes of its --array."""
+    tasks: set[int] = set()
+    for first, last, step in re.findall(r"([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", array.partition("%")[0]):
+        tasks.update(range(int(first), int(last or first) + 1, int(step or 1) or 1))
+    return len(tasks)
+
+
 def log_path(pattern: str, batch: Batch, job_id: str | None, task: Task | None = None) -> str:
     """Return the path that Slurm makes of a pattern, with ANY for each part that is not known."""
     import getpass

@@ -34,12 +34,12 @@ class Task(NamedTuple):
 class Events:
     """The events of the last attempt. For a job array, they are those of the first entry in `tasks`."""
 
-    def __init__(self, path: Path, is_own_script: bool = False) -> None:
+    def __init__(self, path: Path, is_own_script: bool = False, task_count: int = 0) -> None:
         try:
             text = path.read_text(errors="replace")
         except OSError:
             text = ""
-        self._is_own_script = is_own_script
+        self._is_own_script, self.task_count = is_own_script, task_count
         self._earlier: list[dict[str, Event]] = []
         self._by_task: dict[str, dict[str, Event]] = {"": {}}
         for line in text.split("\n")[:-1]:  # a line without its end is still being written
@@ -67,12 +67,18 @@ class Events:
         tasks = [Task(number, job_id, _code(events)) for (number, _, job_id), events in named]
         return sorted(tasks, key=lambda task: (not task.exit_code, task.exit_code == 0, len(task.number), task.number))
 
+    @property
+    def lacks_tasks(self) -> bool:
+        """Whether the tasks that have started have all completed, but the array has more."""
+        tasks = self.tasks
+        return 0 < len({task.number for task in tasks}) < self.task_count and tasks[0].exit_code == 0
+
     def get(self, kind: str) -> Event | None:
         return self._last.get(kind)
 
     @property
     def has_ended(self) -> bool:
-        return ("exit" in self._last and not self.is_paused) or "end" in self._last
+        return ("exit" in self._last and not (self.is_paused or self.lacks_tasks)) or "end" in self._last
 
     @property
     def is_paused(self) -> bool:
@@ -103,7 +109,7 @@ class Events:
 
         A user's own script may ask Slurm for TERM, and then exit with a code of its choice.
         """
-        if self.get("pause") or self.get("unfinished"):
+        if self.get("pause") or self.get("unfinished") or self.lacks_tasks:
             return None
         code = _code(self._last)
         if self.get("signal") and (code == _KILLED_BY_TERM or not self._is_own_script):

@@ -13,7 +13,7 @@ from typing import Any
 
 from hpckit.backends.table import BACKENDS, Feature, backend_for_provider, refusal, supports
 from hpckit.errors import HpckitError
-from hpckit.runs.batch import Batch
+from hpckit.runs.batch import Batch, count_tasks
 from hpckit.runs.events import EVENTS_NAME, Events
 from hpckit.runs.kinds import LOG_NAME, OWN_SCRIPT_NAME, SCRIPT_NAME, DebugSession, Kind, SbatchScript, Sweep, kind_of
 from hpckit.runs.record import FORMAT, Choice, Record, is_valid
@@ -304,7 +304,8 @@ class Run:
             (self.dir / CANCEL_NAME).touch()
 
     def events(self) -> Events:
-        return Events(self.events_file, is_own_script=bool(self.batch))
+        task_count = count_tasks(str(self.experiment.sbatch.get("array", ""))) if self.is_array else 0
+        return Events(self.events_file, is_own_script=bool(self.batch), task_count=task_count)
 
     def store_outcome(self, status: Status | None) -> None:
         """Store the final status, so that no backend is asked about the run again. None removes a wrong one."""

@@ -168,6 +168,15 @@ def test_an_array_completes_only_if_every_task_does(mini, forgotten):
     assert [(run["state"], run["exit_code"]) for run in mini.json("ps")] == [("COMPLETED", 0), ("FAILED", 3)]
 
 
+def test_an_array_has_not_completed_if_a_task_was_cancelled_while_it_waited(slurm):
+    slurm.write({"job.sh": script("#SBATCH -a 1,3-5:2", "true")})
+    run = slurm.submit("job.sh", "--hold")
+    slurm.call("scancel", f"{run['job_ids'][0]}_3")
+    slurm.hpckit("release", run["id"])
+    (run,) = slurm.json("wait", code=1)
+    assert (run["state"], run["reason"]) == ("CANCELLED", "NeverStarted")
+
+
 def test_an_array_is_cancelled_whole(slurm):
     slurm.write({"job.sh": script("#SBATCH -a 0-3%1", "echo started; sleep 600")})
     run = slurm.submit("job.sh")

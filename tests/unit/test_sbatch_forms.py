@@ -2,6 +2,8 @@ import pytest
 
 from hpckit.checks.constraints import satisfies
 from hpckit.errors import InputError
+from hpckit.runs.batch import count_tasks
+from hpckit.runs.events import Events
 from hpckit.slurm.batch_script import read_batch_script
 from hpckit.slurm.request import read_request
 from hpckit.spec.problems import Problems
@@ -81,3 +83,10 @@ def test_the_least_that_a_node_must_have(line, per_node, total_gpus):
 )
 def test_constraints(constraint, met):
     assert satisfies({"a", "b"}, constraint) is met
+
+
+@pytest.mark.parametrize(("array", "code"), [("1,5%1", 0), ("1-5:4", 0), ("1-5:2", None), ("0-1,5", None)])
+def test_the_events_of_an_array_show_success_only_once_every_task_has_run(tmp_path, array, code):
+    """A job that waits for the array reads these, and so does `ps` once Slurm has forgotten the array."""
+    (file := tmp_path / "events").write_text("1 exit 0 task=1:11\n1 exit 0 task=5:10\n")
+    assert Events(file, is_own_script=True, task_count=count_tasks(array)).exit_code == code

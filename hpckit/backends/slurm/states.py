@@ -136,6 +136,10 @@ def _status(run: Run, job: Job, listed_tasks: set[str]) -> Status:
     forgotten = (task for task in events.tasks if f"_{task.number}" not in listed_tasks)
     if job.state == State.COMPLETED and any(task.exit_code != 0 for task in forgotten):
         return status._replace(state=State.FAILED, exit_code=code, ended=job.ended)
+    known_tasks = listed_tasks.union(f"_{task.number}" for task in events.tasks)
+    if job.state == State.COMPLETED and len(known_tasks) < events.task_count:
+        # Slurm keeps no record of a task that was cancelled while it waited.
+        return status._replace(state=State.CANCELLED, reason="NeverStarted", ended=job.ended)
     if (unfinished := events.get("unfinished")) and job.state in (State.FAILED, State.TIMEOUT):
         return status._replace(state=State.FAILED, ended=job.ended, reason=unfinished.words[0])
     if code is None and job.state in (State.COMPLETED, State.FAILED):
@@ -223,7 +227,7 @@ def when_absent(run: Run) -> Status:
     has_started = events.get("start") or (run.log.exists() and not run.resumes) or not run.withdraw()
     if events.get("signal") or events.is_paused:
         return events.status(State.CANCELLED)
-    if not has_started:
+    if not has_started or events.lacks_tasks:
         return events.status(State.CANCELLED, "NeverStarted")
     return events.status(State.CANCELLED if run.is_cancelled else State.FAILED, "EndNotRecorded")
 
