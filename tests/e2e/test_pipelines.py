@@ -198,6 +198,14 @@ def test_from_runs_the_later_steps_with_todays_code_on_the_earlier_outputs(site)
     assert "study-2, study-3, study-4 depend on study-1" in site.refused("rm", "-y", "study-1")
 
 
+def test_from_keeps_the_vars_of_the_earlier_submit(local):
+    local.write({"study.yaml": "args: hydra\nrun: echo\nvars: {n: 0}\nsteps: {a: {}, b: {after: a}}"})
+    local.hpckit("submit", "study.yaml", "-s", "+x=1", "-s", "n=1", "--wait")
+    assert "+x=1, as for study-1" in local.hpckit("submit", "study.yaml", "--from", "b", "-s", "n=2", "--wait").stderr
+    local.hpckit("submit", "study.yaml", "--from", "b", "--wait")
+    assert log(local, "study-2.b") == log(local, "study-3.b") == "n=2 +x=1\n"
+
+
 def test_the_command_that_why_suggests_keeps_the_inputs_of_the_failed_step(local):
     local.write(chain("echo $(cat raw) $n >model", "bash eval.sh", a={"vars": {"n": 1}}) | {"model": "stale"})
     local.write({"eval.sh": "python3 -c 'import torhc'"})

@@ -20,7 +20,9 @@ from hpckit.runs.run import Run
 from hpckit.runs.store import Store
 from hpckit.spec.config import Config
 from hpckit.spec.experiment import BEST_SUFFIX, Experiment
+from hpckit.spec.load import Overrides, apply
 from hpckit.spec.notify import Notify
+from hpckit.spec.pipeline import overrides_by_step
 from hpckit.spec.problems import Problems, did_you_mean, shown
 from hpckit.spec.units import listed
 from hpckit.util.permissions import close_like
@@ -53,14 +55,58 @@ def choose_steps(
     if needed:
         sources = [config.caller.label(kept[name]) for name in pipeline.steps if name in needed]
         progress.step("from", f"the outputs of {listed(sources, 20)}")
+    if earlier:
+        requests = _with_earlier_vars(requests, chosen, earlier, store, problems, progress)
     _point_out_other_vars(requests, chosen, kept, store, progress)
     return _with_earlier_steps([request for request in requests if request.step in chosen], kept)
+
+
+def _with_earlier_vars(
+    requests: Sequence[JobRequest],
+    chosen: Collection[str],
+    earlier: Run,
+    store: Store,
+    problems: Problems,
+    progress: Progress,
+) -> list[JobRequest]:
+    """Repeat the -s and --sweep of the earlier submit, except for the vars that this one names."""
+    today = {str(request.step): request.experiment for request in requests}
+    step_runs = {
+        run.step_name: run for run in store.each(step["id"] for step in (earlier.record["steps"] or {}).values())
+    }
+    updated, repeated = [], dict[str, None]()
+    for request in requests:
+        record, now = step_runs.get(request.step, earlier).record, request.overrides
+        named = _by_var([*now.assignments, *now.sweeps])
+        sweeps = _by_var(record.get("sweeps", []), without=named)
+        assignments = _by_var(record.get("assignments", []), without={*named, *sweeps})
+        then = Overrides(assignments=[*assignments.values()], sweeps=[*sweeps.values()])
+        # It is no mistake if the file has lost a var since.
+        own = overrides_by_step(then, today, Problems())[str(request.step)]
+        experiment = request.experiment
+        if own.assignments or own.sweeps:
+            experiment = apply(experiment, own, problems)
+            origins = {key: where for key, where in experiment.origins.items() if where}
+            experiment = replace(experiment, origins={**request.experiment.origins, **origins})
+        if request.step in chosen:
+            repeated |= dict.fromkeys([*own.assignments, *own.sweeps])
+        flags = now._replace(assignments=[*own.assignments, *now.assignments], sweeps=[*own.sweeps, *now.sweeps])
+        updated.append(request._replace(experiment=experiment, overrides=flags))
+    problems.raise_if_any()
+    if repeated:
+        progress.step("vars", f"{listed(list(repeated), 20)}, as for {earlier.label}")
+    return updated
+
+
+def _by_var(flag_values: Sequence[str], without: Collection[str] = ()) -> dict[str, str]:
+    """Return the last NAME=VALUE for each name."""
+    return {name: typed for typed in flag_values if (name := typed.partition("=")[0]) not in without}
 
 
 def _point_out_other_vars(
     requests: Sequence[JobRequest], chosen: Collection[str], kept: Mapping[str, str], store: Store, progress: Progress
 ) -> None:
-    """The flags of the earlier submit are not repeated, so a var that the steps share may have changed."""
+    """The file or a flag may have changed a var that the steps share."""
     used = {name for request in requests if request.step in chosen for name in request.experiment.vars}
     today = {request.step: request.experiment for request in requests}
     for run in store.each(run_id for name, run_id in kept.items() if name in today):
