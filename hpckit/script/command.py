@@ -14,13 +14,13 @@ _EXIT_ON_ERROR = """set -E; trap 'hpckit_code=$?; [[ $- != *e* ]] || exit "$hpck
 
 def command_text(experiment: Experiment) -> str:
     run = experiment.run
-    if not experiment.args:
-        return run if isinstance(run, str) else quoting.command_line(run, experiment.vars)
     if isinstance(run, str):
         text = with_shell_names(run, experiment.vars)
     else:
         argv = [with_shell_names(word, experiment.vars) for word in run]
-        text = quoting.command_line(argv, [*map(shell_name, experiment.vars), "args"])
+        text = quoting.command_line(argv, [*map(shell_name, experiment.vars), *(["args"] if experiment.args else [])])
+    if not experiment.args:
+        return text
     words = [_argument(name, experiment) for name in experiment.vars if is_argument(name)]
     return re.sub(PLACEHOLDER, lambda _: " ".join(words), text)
 

@@ -166,6 +166,10 @@ class _FileChain:
             entries = dict(mapping(root, "run: python train.py"))
         except BadValue as error:
             raise InputError(f"{root.where}: {error}") from None
+        if "parameters" in entries and "method" in entries:
+            from hpckit.spec.wandb_sweep import as_experiment
+
+            entries = as_experiment(entries)
         return self.read_entries(entries, file, (*extended_by, file.resolve()))
 
     def read_entries(self, entries: dict[str, Node], file: Path, chain: tuple[Path, ...]) -> list[Layer]:
@@ -356,9 +360,11 @@ def _assigned(assignment: str, merged: Layer) -> Layer:
 def _check_names(merged: Layer, problems: Problems) -> None:
     """Each variable must have one source. Otherwise `-s` or `.env` would be overridden without a warning."""
     secrets = merged.get("secrets", Setting(None, "")).value or ()
+    # A step or a file that turns `args` off still inherits the vars, and may use them as ${optim.lr}.
+    knows_args = _has_args(merged) or bool("args" in merged and merged["args"].where)
     for key, setting in merged.items():
         group, _, name = key.partition(".")
-        if group == "vars" and not _has_args(merged):
+        if group == "vars" and setting.where and not knows_args:
             with problems.at(setting.where):
                 _refuse_argument_name(name)
         if key == "sbatch.export" and setting.where == "--sbatch":

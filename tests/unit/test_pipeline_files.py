@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, strategies
 
 from hpckit.errors import InputError
-from hpckit.spec.load import Overrides, read_file
+from hpckit.script.command import command_text
+from hpckit.spec.arguments import shell_name
+from hpckit.spec.load import Overrides, apply, read_file
 from hpckit.spec.pipeline import MAX_STEPS, load_steps
 from hpckit.spec.problems import Problems
 from hpckit.spec.sweep import Param, Sweep
@@ -113,3 +115,11 @@ def test_a_grid_that_grows_keeps_its_trials_and_gets_each_new_point_once(rounds,
         axes = [[(name, value) for value in known] for name, known in values.items()]
         axes += [[("x", "1"), ("x", "2")]] if combinations else []
         assert sorted(points(sweep)) == sorted(itertools.product(*axes))
+
+
+def test_a_step_turns_args_off_and_still_has_the_vars(load):
+    text = "args: hydra\nvars: {data.dir: d}\nsteps: {a: {args: false, run: 'ls ${data.dir}'}}"
+    (step,) = load(text).values()
+    problems = Problems()
+    assert command_text(apply(step, Overrides(), problems)) == f"ls ${{{shell_name('data.dir')}}}"
+    problems.raise_if_any()

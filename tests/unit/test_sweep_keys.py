@@ -102,3 +102,44 @@ def test_workers_on_one_node_never_share_a_port(monkeypatch):
     assert len(mine | {shares._port(slot) for slot in range(8)}) == 16
     for reservation in (*held.values(), *shares._reservations.values()):
         reservation.close()
+
+
+@pytest.fixture
+def load_wandb(tmp_path):
+    def load(text):
+        (tmp_path / "sweep.yaml").write_text(f"program: t.py\n{text}")
+        (file := tmp_path / "exp.yaml").write_text("extends: sweep.yaml")
+        experiment, _ = load_file(file, Overrides(), problems := Problems())
+        problems.raise_if_any()
+        return experiment
+
+    return load
+
+
+def test_a_search_of_wandb(load_wandb):
+    experiment = load_wandb(
+        "method: bayes\nrun_cap: 9\nmetric: {name: loss}\nproject: p\ngpus: 1\n"
+        "command: ['${env}', '${interpreter}', '${program}', a b, '${args_no_hyphens}']\n"
+        "parameters: {a: {min: 1, max: 4}, b: {min: 0, max: 0.5},\n"
+        "  c: {distribution: log_uniform_values, min: 1, max: 2}}"
+    )
+    assert (experiment.sweep.method, experiment.sweep.size, experiment.metric.goal) == ("tpe", 9, "min")
+    assert [param.kind for param in experiment.sweep.params.values()] == ["int", "uniform", "log_uniform"]
+    assert (experiment.args, experiment.env, experiment.gpu_count) == ("hydra", {"WANDB_PROJECT": "p"}, 1)
+    assert experiment.run.endswith("\npython t.py 'a b' ${args}")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("method: random\nparameters: {a: {values: [1]}}", "run_cap"),
+        ("method: grid\nparameters: {a: {values: [1]}}\nearly_terminate: {type: hyperband}", "early_terminate"),
+        ("method: grid\nparameters: {a: {values: [1]}}\ncommand: [x, '${args_json}']", "args_json"),
+        ("method: grid\nparameters: {a: {values: [1], probabilities: [1]}}", "probabilities"),
+        ("method: grid\nparameters: {a: {parameters: {b: {value: 1}}}}", "`parameters` for a"),
+        ("method: grid\nparameters: {a: {distribution: log_uniform, min: 1, max: 2}}", "distribution .log_uniform"),
+    ],
+)
+def test_what_hpckit_cannot_do_for_wandb_is_refused_by_name(load_wandb, text, named):
+    with pytest.raises(InputError, match=named):
+        load_wandb(text)
