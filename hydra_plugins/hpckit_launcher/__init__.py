@@ -4,10 +4,13 @@ Hydra imports this module in every program that uses it, so hpckit is imported o
 into the jobs, whose environment need not have hpckit.
 """
 
+import json
 import logging
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import field, make_dataclass
 from importlib import metadata
@@ -103,6 +106,28 @@ def _result_of(job: Any, overrides: Sequence[str]) -> JobReturn:
     return result
 
 
+def _keep_a_rerun_apart(config: DictConfig) -> None:
+    """An output folder outside the run's own has the results of the first run, which a rerun must not overwrite."""
+    run_dir, sweep = Path(os.environ["HPCKIT_RUN_DIR"]).resolve(), config.hydra.sweep
+    record_file = run_dir / "hpckit-run.json"
+    if not record_file.exists():  # A trial has the record of its sweep.
+        record_file = run_dir.parents[1] / record_file.name
+    record, shared = json.loads(record_file.read_bytes()), Path(str(sweep.dir), str(sweep.subdir)).resolve()
+    if not record["rerun_of"] or shared.is_relative_to(run_dir):
+        return
+    own = run_dir / "multirun" / str(config.hydra.job.num)
+    sweep.dir, sweep.subdir = str(own.parent), own.name
+    if record.get("continues") and shared.is_dir() and not own.exists():
+        own.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=run_dir) as draft:
+            copy = shutil.copytree(shared, Path(draft, "copy"), symlinks=True)
+            try:
+                copy.rename(own)
+            except OSError:
+                if not own.exists():  # Otherwise another rank was faster.
+                    raise
+
+
 class _Task:
     """Runs in the job. The trial's vars are in `sys.argv`, so that `rerun -s` changes them."""
 
@@ -122,6 +147,7 @@ class _Task:
         config = loader.load_sweep_config(self.config, [*overrides, *sys.argv[1:]])
         with open_dict(config.hydra.job):
             config.hydra.job.id, config.hydra.job.num = os.environ["HPCKIT_RUN_ID"], number
+        _keep_a_rerun_apart(config)
         result = run_job(self.function, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
         _ = result.return_value  # Hydra has caught the program's exception. This raises it, so that the job fails.
         return result

@@ -52,6 +52,20 @@ def test_flags_in_a_sweep_a_later_run_and_a_committed_script(local):
     assert local.sh("bash job.sh lr=3").startswith('["--a.b=1", "--lr=3", "last"]')
 
 
+def test_a_sweep_file_of_wandb_gives_its_values_as_arguments_and_as_config(local):
+    sweep = """
+        program: t.py
+        method: grid
+        parameters: {lr: {values: [1e-5]}, n: {value: 8}, fast: {value: true}, note: {value: "it's: 1"}}
+    """
+    reads = "import os, yaml; print(yaml.safe_load(open(os.environ['WANDB_SWEEP_PARAM_PATH'])))"
+    local.write({"t.py": f"{PRINTS}\n{reads}", "sweep.yaml": sweep})
+    arguments, config = logs_of(local, local.submit("sweep.yaml")["id"], 1)[0].splitlines()
+    assert json.loads(arguments) == ["--n=8", "--fast=True", "--note=it's: 1", "--lr=1e-5"]
+    expected = {"n": 8, "fast": True, "note": "it's: 1", "lr": 1e-5}
+    assert config == str({name: {"value": value} for name, value in expected.items()})
+
+
 def test_an_array_of_an_experiment_is_a_sweep(local):
     local.write({"exp.yaml": "run: echo $SLURM_ARRAY_TASK_ID of $SLURM_ARRAY_TASK_COUNT"})
     assert logs_of(local, local.submit("--array", "1-3:2,7%2")["id"], 3) == ["1 of 3\n", "3 of 3\n", "7 of 3\n"]
@@ -92,6 +106,12 @@ def test_a_multirun_waits_and_fails_with_its_job(local):
     assert (local.project / "conf/runs/0/model.pt").exists()
     assert "ZeroDivisionError" in said
     assert local.ended({"id": "app-1"})["trial_states"] == {"COMPLETED": 1, "FAILED": 1}
+    (local.project / "conf/runs/0/model.pt").write_text("first")
+    (local.project / "conf/runs/0/last.ckpt").touch()
+    for flags, files in (([], []), (["--resume"], ["last.ckpt"])):
+        folder = Path(local.completed(*local.json("rerun", "app-1.0", *flags))["dir"], "multirun/0")
+        assert sorted(path.name for path in folder.glob("*pt")) == [*files, "model.pt"]
+    assert (local.project / "conf/runs/0/model.pt").read_text() == "first"
 
 
 def test_neither_library_is_imported_before_it_is_used(local):
