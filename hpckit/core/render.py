@@ -19,6 +19,7 @@ from hpckit.spec.experiment import Experiment
 from hpckit.spec.load import Overrides, load_file
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import find_secrets
+from hpckit.spec.units import listed
 from hpckit.util.caller import LOCAL_CALLER
 from hpckit.util.files import write_atomically
 from hpckit.util.progress import Progress
@@ -63,7 +64,7 @@ def render(file: Path, overrides: Overrides, progress: Progress) -> str:
         find_secrets(experiment, source, problems, required=False, caller=progress.caller)
     problems.raise_if_any()
     if experiment.sweep:
-        _check_own_copy(JobRequest(experiment, source, site, overrides), problems)
+        check_own_copy(JobRequest(experiment, source, site, overrides), progress)
     script = render_standalone(experiment, source, site)
     if UNPREPARED in script:
         progress.warn(f"Each clone needs `hpckit prepare {file}` once, before this script can run.")
@@ -80,14 +81,23 @@ def _check_sweep(experiment: Experiment, problems: Problems, progress: Progress)
         progress.warn("Many sites take arrays of at most 1,001 tasks. The script says how to submit it in parts.")
 
 
-def _check_own_copy(request: JobRequest, problems: Problems) -> None:
-    """The tasks of a grid work in copies of the clone, which lack what `submit` would leave out."""
+def check_own_copy(request: JobRequest, progress: Progress, built: Path | None = None) -> None:
+    """A job that works in a copy of the clone lacks what `submit` would leave out. `built` has what `build` made."""
     from hpckit.core.submit import freeze
+    from hpckit.core.submit.prepare_command import read_stamp
 
+    experiment, problems = request.experiment, Problems()
     store = Store(load_config(Problems(), LOCAL_CALLER).storage, LOCAL_CALLER)
-    project = freeze.read_project(request, store, {}, None)
-    freeze.check_project(project, problems, is_prepared=not request.experiment.prepare, takes_outputs=False)
+    has_run_prepare = bool(experiment.prepare and read_stamp(request).settings)
+    project = freeze.read_project(request, store, {}, problems if has_run_prepare else None, built)
+    is_prepared = (has_run_prepare or not experiment.prepare) and (bool(built) or not experiment.build)
+    freeze.check_project(project, problems, is_prepared, takes_outputs=False)
     problems.raise_if_any()
+    if writable := [path for path in sorted(project.listing.live) if os.access(request.source.project / path, os.W_OK)]:
+        progress.warn(
+            f"The job cannot copy as much data as {listed(writable)}, so it may refuse to start. "
+            "Make that data read-only, or list it under `inputs`."
+        )
 
 
 def write_script(script: str, out: Path, progress: Progress) -> None:

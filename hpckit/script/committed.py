@@ -31,20 +31,22 @@ _MAKE_RUN_DIR = 'mkdir -p "$HPCKIT_RUN_DIR"'
 def render_standalone(experiment: Experiment, source: Source, site: Site) -> str:
     script = Script(head=_head(experiment, source, site), exports=[_export_run_id(experiment, source)])
     _add_activation(script, experiment, source)
-    has_settings = experiment.vars or experiment.secrets or site.modules_for(experiment) or script.activation
+    has_vars = bool(experiment.vars or experiment.args)
+    has_settings = has_vars or experiment.secrets or site.modules_for(experiment) or script.activation
     # Without a runtime part, `render --check` would take such a line of the user's for the real one.
     has_runtime_line = any(RUNTIME_LINE in text for text in (experiment.command_text, *experiment.env.values()))
     if not (has_settings or experiment.launcher or experiment.warning or experiment.sweep or has_runtime_line):
         return _plain_text(script, experiment, source)
     script.main.append(STRICT_MODE)
     takes_arguments = bool(re.search(r"\$\{?[@*1-9]", experiment.command_text))
-    _add_vars(script, experiment, source, takes_arguments)
+    if has_vars:
+        _add_vars(script, experiment, source, takes_arguments)
     _add_folders_and_secrets(script, experiment, source)
     environment.add_environment(script, experiment, site, is_submitted=False)
     if experiment.sweep:
         _add_trial(script, experiment)
     script.experiment += environment.before_setup(experiment)
-    own_copy = _own_copy(script, experiment, source) if experiment.sweep else []
+    own_copy = _own_copy(script, experiment, source) if experiment.sweep or experiment.build else []
     if not experiment.container:
         script.experiment += own_copy
     command.add_setup(script, experiment)
@@ -52,7 +54,7 @@ def render_standalone(experiment: Experiment, source: Source, site: Site) -> str
     if experiment.container:
         container.add_settings(script, experiment, source, shared=None)
         container.move_experiment_inside(script, 'hpckit_run_container "$@"', before=own_copy)
-    if takes_arguments or not experiment.vars:  # `getopts` and sourced files read them without a `$1`.
+    if takes_arguments or not has_vars:  # `getopts` and sourced files read them without a `$1`.
         script.main.append('hpckit_arguments=("$@")')
         script.start.append('hpckit_experiment "${hpckit_arguments[@]}"')
     else:
@@ -121,18 +123,21 @@ def _add_optional_assets(script: Script, experiment: Experiment, source: Source)
     script.activation.append(f"hpckit_load_prepared_if_locked {quoting.word(lock)}")
     if experiment.models:
         script.set(pins=os.path.relpath(source.project / PINS_NAME, source.folder))
-        models = (quoting.word(f"{model.repo}@{model.branch}") for model in experiment.repos)
-        script.activation += [*environment.cache_location(experiment), f"hpckit_use_cached_models {' '.join(models)}"]
+        words = []
+        for model in experiment.repos:
+            words += [f"--include={pattern}" for pattern in model.include]
+            words += [f"--exclude={pattern}" for pattern in model.exclude]
+            words.append(f"{model.repo}@{model.branch}")
+        script.activation += environment.cache_location(experiment)
+        script.activation.append(f"hpckit_use_cached_models {' '.join(map(quoting.word, words))}")
 
 
 def _add_vars(script: Script, experiment: Experiment, source: Source, takes_arguments: bool) -> None:
     """Export the vars, and let the arguments of `sbatch` change those that are not fixed by now."""
-    if not experiment.vars:
-        return
     swept = experiment.sweep.names if experiment.sweep else []
     used_by_assets = variables_of_assets(experiment, source)
     fixed = [name for name in experiment.vars if name in swept or name in used_by_assets]
-    settable = [name for name in experiment.vars if name not in fixed and name.isidentifier()]
+    settable = [name for name in experiment.vars if name not in fixed]
     script.set(vars=settable + fixed, fixed_vars=fixed, takes_arguments=takes_arguments)
     script.main.append('hpckit_read_arguments "$@"')
     script.experiment += environment.var_exports(experiment, swept)
@@ -149,7 +154,7 @@ def _add_folders_and_secrets(script: Script, experiment: Experiment, source: Sou
     if source.subfolder != ".":
         script.set(subfolder=source.subfolder, file=_file_name(source))
         script.main.append("hpckit_enter_subfolder")
-        if experiment.secrets or experiment.sweep:
+        if experiment.secrets or experiment.sweep or experiment.build:
             script.set(to_project=os.path.relpath(source.project, source.folder))
     if experiment.secrets:
         script.set(secrets=experiment.secrets)
@@ -184,7 +189,7 @@ def _export_param(name: str, param: Param, stride: int) -> str:
 
 
 def _own_copy(script: Script, experiment: Experiment, source: Source) -> list[str]:
-    """Let each task of a grid work in a copy of the clone. The paths in its settings are relative to the project."""
+    """Let the job work in a copy of the clone, as each task of a grid does. The paths are relative to the project."""
 
     def in_project(paths: Iterable[str]) -> list[str]:
         found = (os.path.normpath(os.path.join(source.subfolder, path)) for path in paths if not is_rooted(path))
@@ -198,7 +203,9 @@ def _own_copy(script: Script, experiment: Experiment, source: Source) -> list[st
             if not holds_other_paths and folder not in outputs:
                 data_folders.append(folder)
     script.set(inputs=inputs, outputs=outputs, data_folders=data_folders)
-    return ["hpckit_enter_own_copy"]
+    if experiment.sweep:
+        return ["hpckit_enter_own_copy"]
+    return ["if [[ ${hpckit_built-} ]]; then hpckit_enter_own_copy; fi # Only a copy has the files that `build` made."]
 
 
 def _add_attempt(script: Script, experiment: Experiment) -> None:

@@ -18,6 +18,7 @@ from hpckit.util.files import short_hash
 FOLDER = ".hpckit"
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE")
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".pl")
+_EXTENSION_MODULE = re.compile(r"\.(cpython-[^.]+|abi3)\.so$")
 
 
 class AssetPaths(NamedTuple):
@@ -71,6 +72,18 @@ def assets_file_for(experiment: Experiment, source: Source) -> AssetsFile | None
     )
 
 
+def built_files(experiment: Experiment, prefix: Path | None) -> Path | None:
+    """The folder with what `build` has made in the project, if the env's Python does not find all of that by itself."""
+    if not (experiment.build and prefix):
+        return None
+    from hpckit.environments.project_use import read_use
+
+    if not (use := read_use(prefix)):
+        return None
+    libraries = (path for path in (prefix / use.built).rglob("*.so") if not _EXTENSION_MODULE.search(path.name))
+    return prefix / use.built if use.made or any(libraries) else None
+
+
 def variables_of_assets(experiment: Experiment, source: Source) -> dict[str, str]:
     """The vars that choose a model or a data set, or that `prepare` or `build` uses."""
     named = [name for repo in (*experiment.models, *experiment.datasets) for name in repo.var_names]
@@ -94,9 +107,14 @@ def scripts_of_prepare(experiment: Experiment, source: Source) -> Sequence[Path]
 
 def variables_of_prepare(experiment: Experiment, source: Source) -> dict[str, str]:
     """The vars and `env` entries that it or its programs name. A new learning rate downloads nothing."""
-    words = set(re.findall(r"\w+", _own_text(experiment, source)))
-    words |= {word for name in words & experiment.env.keys() for word in re.findall(r"\w+", experiment.env[name])}
+    words = _names_in(_own_text(experiment, source))
+    words |= {word for name in words & experiment.env.keys() for word in _names_in(experiment.env[name])}
     return {name: value for name, value in {**experiment.vars, **experiment.env}.items() if name in words}
+
+
+def _names_in(text: str) -> set[str]:
+    """The words, and names such as that in ${data.dir}."""
+    return {*re.findall(r"\w+", text), *re.findall(r"\$\{([^{}]+)\}", text)}
 
 
 def text_of_prepare(experiment: Experiment, source: Source) -> str:

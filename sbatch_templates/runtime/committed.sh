@@ -3,22 +3,31 @@
 
 # Change a var with `sbatch THIS_FILE NAME=VALUE`, or with `--export=ALL,NAME=VALUE`. A variable of your shell does not.
 hpckit_read_arguments() {
-  local hpckit_name hpckit_word hpckit_words=()
-  for hpckit_name in "${hpckit_vars[@]}"; do
-    if [[ ,$SLURM_EXPORT_ENV, == *,"$hpckit_name"[=,]* ]]; then hpckit_words+=("$hpckit_name=${!hpckit_name}"); fi
+  local hpckit_name hpckit_word hpckit_value hpckit_exported hpckit_words=()
+  IFS=, read -ra hpckit_exported <<<"$SLURM_EXPORT_ENV"
+  for hpckit_word in "${hpckit_exported[@]}"; do
+    hpckit_name=${hpckit_word%%=*}
+    # A name such as optim.lr can only be meant as a var. Bash has no variable for it, but passes it on to printenv.
+    if [[ " ${hpckit_vars[*]-} " == *" $hpckit_name "* || $hpckit_word =~ ^[[:alnum:]_]*[+~./@-][[:alnum:]_+./@-]*= ]] &&
+      hpckit_value=$(printenv -- "$hpckit_name"); then
+      hpckit_words+=("$hpckit_name=$hpckit_value")
+    fi
   done
   hpckit_overrides=()
   for hpckit_word in "${hpckit_words[@]}" "$@"; do
     hpckit_name=${hpckit_word%%=*}
-    if [[ ! $hpckit_word =~ ^[[:alnum:]_]+= || " ${hpckit_vars[*]} " != *" $hpckit_name "* ]]; then
+    if [[ ! $hpckit_word =~ ^[^=\ ]+= || " ${hpckit_vars[*]-} " != *" $hpckit_name "* ]]; then
       if [[ $hpckit_takes_arguments ]]; then continue; fi
-      echo "'$hpckit_word' sets no var. Write NAME=VALUE, for one of: ${hpckit_vars[*]}." >&2
+      echo "'$hpckit_word' sets no var. Write NAME=VALUE, for one of: ${hpckit_vars[*]:-(none)}." >&2
       exit 2
     elif [[ " ${hpckit_fixed_vars[*]-} " == *" $hpckit_name "* ]]; then
       echo "$hpckit_name is swept, or chooses what is prepared. Render again with -s $hpckit_word." >&2
       exit 2
     fi
-    hpckit_overrides+=("$hpckit_word")
+    if [[ $hpckit_name == *[^[:alnum:]_]* ]]; then # as `shell_name` in hpckit does
+      hpckit_name=HPCKIT_RUN_ARG_$(printf %s "$hpckit_name" | od -An -vtx1 | tr -d ' \n')
+    fi
+    hpckit_overrides+=("$hpckit_name=${hpckit_word#*=}")
   done
 }
 

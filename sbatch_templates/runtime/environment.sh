@@ -86,34 +86,68 @@ hpckit_load_prepared_if_locked() {
   if [[ -f $hpckit_prepared_file ]]; then source "$hpckit_prepared_file"; elif [[ -f $1 ]]; then hpckit_unprepared; fi
 }
 
-# A colleague who has the models in a Hugging Face cache needs no `hpckit prepare`. Each argument is REPO@REVISION.
-# The job gets a cache of its own, in which each of those branches is at the commit that the file $hpckit_pins has.
+# A colleague who has the models in a Hugging Face cache needs no `hpckit prepare`. A model is REPO@REVISION, after
+# its --include and --exclude. The job gets a cache of its own, in which each branch is at the commit in $hpckit_pins.
 hpckit_use_cached_models() {
   local cache=${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/hub} view=$HPCKIT_RUN_DIR/hpckit-models
-  local model revision folder commit missing=()
+  local model revision folder commit missing=() includes=() excludes=()
   if [[ -f $hpckit_prepared_file ]]; then return; fi
   for model; do
+    case $model in
+      --include=*) includes+=("${model#*=}"); continue ;;
+      --exclude=*) excludes+=("${model#*=}"); continue ;;
+    esac
     revision=${model#*@} model=${model%@*}
     folder=models--${model//\//--}
     commit=$({ grep -sF "\"huggingface:models/$model@$revision\"" "$hpckit_pins" || echo "$revision"; } | grep -oE '[0-9a-f]{40}' | tail -n 1) ||
       commit=$(cat "$cache/$folder/refs/$revision" 2>/dev/null) || true
-    if [[ ! $commit || ! -d $cache/$folder/snapshots/$commit ]]; then
-      missing+=("  hf download $model --revision ${commit:-$revision} --cache-dir $(printf %q "$cache")")
-      continue
-    fi
+    hpckit_check_snapshot
+    includes=() excludes=()
+    if ((${#missing[@]})); then continue; fi
     mkdir -p "$(dirname "$view/$folder/refs/$revision")"
     ln -sfn "$cache/$folder/snapshots" "$view/$folder/snapshots"
     printf %s "$commit" >"$view/$folder/refs/$revision"
     [[ -e $view/$folder/refs/main ]] || printf %s "$commit" >"$view/$folder/refs/main"
   done
   if ((${#missing[@]})); then
-    printf '%s\n' "The cache $cache lacks a model. Run this once, where there is internet:" "${missing[@]}" \
+    printf '%s\n' "The cache $cache may lack files of a model. Run this once, where there is internet:" "${missing[@]}" \
       "If you have hpckit, this does the same: $hpckit_prepare_command" >&2
     exit 1
   fi
   for folder in "$cache"/*--*; do [[ -e $view/${folder##*/} ]] || ln -s "$folder" "$view"; done
   unset TRANSFORMERS_CACHE PYTORCH_TRANSFORMERS_CACHE SENTENCE_TRANSFORMERS_HOME
   export HF_HUB_CACHE=$view HPCKIT_RUN_HF_HUB_CACHE=$view HF_HUB_OFFLINE=1 HPCKIT_RUN_CACHES=$cache
+}
+
+# Adds a command to `missing`, unless the snapshot is known to be whole. A download may have been cut short, and
+# AutoConfig fetches no weights. An old `hf` keeps no list of a commit's files, so the command also leaves a mark.
+hpckit_check_snapshot() {
+  local snapshot=$cache/$folder/snapshots/$commit mark file pattern options command='' is_whole=''
+  mark=$cache/$folder/hpckit-whole-$(echo "$commit ${includes[*]-} / ${excludes[*]-}" | sha256sum | cut -c -16)
+  while IFS= read -r file; do
+    if ! hpckit_matches "$file" "${includes[@]:-*}" || hpckit_matches "$file" "${excludes[@]-}"; then continue; fi
+    if [[ ! -e $snapshot/$file ]]; then is_whole=no; break; fi
+    is_whole=yes
+  done < <(cat "$cache/$folder"/{trees,hpckit}/"$commit.json" 2>/dev/null | tr -d '\n' |
+    grep -oE '"[^"]+": *\{ *"size"|\["[^"]+", [0-9]' | cut -d '"' -f 2)
+  if [[ ! $is_whole && -f $mark && -d $snapshot && ! $(find "$snapshot" -xtype l) ]]; then is_whole=yes; fi
+  if [[ $commit && $is_whole == yes ]]; then return; fi
+  options="--revision ${commit:-$revision} --cache-dir $(printf %q "$cache")"
+  for pattern in "${excludes[@]-}"; do options+=${pattern:+ --exclude $(printf %q "$pattern")}; done
+  for pattern in "${includes[@]-}"; do # An old `hf` takes only the last --include.
+    command+="hf download $model $options${pattern:+ --include $(printf %q "$pattern")} && "
+  done
+  missing+=("  ${command}touch $(printf %q "$mark")")
+}
+
+# Tells whether the path $1 matches one of the other arguments, or is in such a folder.
+hpckit_matches() {
+  local pattern
+  for pattern in "${@:2}"; do
+    # shellcheck disable=SC2053 # It is meant as a pattern.
+    if [[ $1 == $pattern || $1 == ${pattern%/}/* ]]; then return 0; fi
+  done
+  return 1
 }
 
 # A program that names no revision must get its own trial's. Each argument is REPO@REVISION. The trials that have the

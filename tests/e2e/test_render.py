@@ -331,6 +331,11 @@ def test_vars_are_set_by_arguments_and_by_export_but_not_by_the_shell(slurm, set
     assert "<1e-3 a $(b) 1e-3>" in said("job.sbatch", "lr=1e-3", "model=a $(b)")
     assert "<1 b 1>" in said("--export=ALL,model=b", "job.sbatch")
     assert "'modle=b' sets no var" in said("job.sbatch", "modle=b", code=2)
+    if not settings:
+        slurm.write({"exp.yaml": "run: echo\nargs: hydra\nvars: {optim.lr: 1, +x: 1}"})
+        slurm.hpckit("render", "-o", "job.sbatch")
+        assert said("--export=ALL,optim.lr=2", "job.sbatch", "+x=a=b") == "optim.lr=2 +x=a=b\n"
+        assert "'optim.wd=2' sets no var" in said("--export=ALL,optim.wd=2", "job.sbatch", code=2)
 
 
 def test_a_script_of_the_users_own_is_not_lost(local):
@@ -358,6 +363,9 @@ def test_a_task_removes_nothing_through_a_link(local, settings, seen):
     local.sh("ln -s ../scratch link; git init -q; hpckit render --sweep n=1,2 -o job.sh")
     if "outputs: [data" in settings:
         local.sh("cd data; seq 20001 | xargs touch")
+        refusal = local.call("bash", "job.sh", code=1, env={"SLURM_ARRAY_TASK_ID": "0"}).stderr
+        assert "data has more than 20,000 files" in refusal
+        local.sh("printf '\\ninputs: [data]' >>exp.yaml; hpckit render --sweep n=1,2 -o job.sh")
     assert local.sh("SLURM_ARRAY_TASK_ID=0 bash job.sh; cat data/sub/a link/sub/a") == "mine" * 3
 
 
@@ -366,6 +374,33 @@ def test_a_task_has_its_own_small_files_beside_large_data_and_behind_a_link(loca
     local.write({"exp.yaml": f"run: {script}", "data/a b": "old", "../scratch/a": "old"})
     local.sh("truncate -s 300M data/big; ln -s ../scratch link; hpckit render --sweep n=1,2 -o job.sh")
     assert local.sh("SLURM_ARRAY_TASK_ID=0 bash job.sh; cat data/a* link/*") == "314572800\nnew\noldold"
+
+
+def test_a_task_cannot_write_to_large_data_or_through_a_link_into_the_clone(slurm):
+    script = "for f in data/big whole-path/a; do echo new >$f || echo refused; done; stat -Lc '%s %i' data/big"
+    slurm.write({"exp.yaml": f"run: {script}", "real/a": "old", "data/sub/small": ""})
+    slurm.sh("truncate -s 300M data/big; ln -s $PWD/real whole-path; hpckit render --sweep n=1,2 -o job.sh")
+    first, second = (slurm.sh(f"SLURM_ARRAY_TASK_ID={task} bash job.sh") for task in (0, 1))
+    assert first == second  # They share one copy.
+    assert first.startswith("refused\n314572800 ")
+    assert slurm.sh("cat real/a runs/*/work/real/a; wc -c <data/big") == "oldnew\nnew\n314572800\n"
+    slurm.sh("truncate -s 5G data/big")
+    assert "chmod -R a-w" in slurm.call("bash", "job.sh", code=1).stderr
+    assert slurm.sh("chmod -R a-w data; bash job.sh; chmod -R u+w data").startswith("refused\n5368709120 ")
+
+
+def test_a_task_has_a_repository_of_its_own(local):
+    asks = "git rev-parse --show-toplevel HEAD; git -C lib rev-parse HEAD; git status -s; git remote get-url origin"
+    local.write({"exp.yaml": f"run: {asks}; git tag mine\noutputs: out", "out": "", "a": "", "lib/b": ""})
+    local.write({".gitignore": "runs"})
+    local.sh("cd lib; git init -q; git add b; git commit -qm lib; cd ..; git init -q")
+    local.sh("hpckit render --sweep n=1,2 -o job.sh")
+    local.commit()
+    commits = local.sh("git rev-parse HEAD; git -C lib rev-parse HEAD")
+    local.sh("echo edited >a; git remote add origin https://me:token@example.org/a.git")
+    said = local.sh("bash job.sh; git tag")
+    (tree,) = local.project.glob("runs/*/work")
+    assert said == f"{tree}\n{commits} M a\nhttps://example.org/a.git\n"
 
 
 def test_a_command_that_takes_arguments_gets_them_beside_the_vars(local):

@@ -1,5 +1,6 @@
 """The fixed shell functions of job scripts, called one at a time."""
 
+import json
 import os
 import re
 import signal
@@ -204,3 +205,22 @@ def test_a_session_keeps_its_variables_after_a_setup_that_changes_ifs(tmp_path):
     (tmp_path / ".bashrc").write_text("a=other b=other")
     done = bash('source ./.zshrc; echo "$a $b"', tmp_path, HOME=tmp_path, a=1, b=2)
     assert done.stdout == "1 2\n"
+
+
+def test_a_cached_model_counts_only_if_it_is_known_to_be_whole(tmp_path):
+    commit, repo = "a" * 40, tmp_path / "models--a--b"
+    for name in (f"snapshots/{commit}/config.json", f"trees/{commit}.json"):
+        (repo / name).parent.mkdir(parents=True)
+        (repo / name).touch()
+
+    def use(options=""):
+        code = f"hpckit_use_cached_models {options} a/b@{commit}"
+        return bash(code, HF_HUB_CACHE=tmp_path, HPCKIT_RUN_DIR=tmp_path / "run")
+
+    refusal = use()
+    assert refusal.returncode == 1  # No list of the commit's files is there.
+    bash(refusal.stderr.splitlines()[1], prelude="hf() { :; }; ")
+    assert use().returncode == 0
+    files = {"config.json": {"size": 0}, "unet/model.safetensors": {"size": 9}}
+    (repo / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": files}, indent=1))
+    assert [use(options).returncode for options in ("", "'--include=*.json'", "--exclude=unet")] == [1, 0, 0]
