@@ -385,6 +385,7 @@ def test_a_task_cannot_write_to_large_data_or_through_a_link_into_the_clone(slur
     assert first.startswith("refused\n314572800 ")
     assert slurm.sh("cat real/a runs/*/work/real/a; wc -c <data/big") == "oldnew\nnew\n314572800\n"
     slurm.sh("truncate -s 5G data/big")
+    assert "Make that data read-only" in slurm.hpckit("render", "--sweep", "n=1,2").stderr
     assert "chmod -R a-w" in slurm.call("bash", "job.sh", code=1).stderr
     assert slurm.sh("chmod -R a-w data; bash job.sh; chmod -R u+w data").startswith("refused\n5368709120 ")
 

@@ -133,7 +133,7 @@ def test_a_search_of_wandb(load_wandb):
     ("text", "named"),
     [
         ("method: random\nparameters: {a: {values: [1]}}", "run_cap"),
-        ("method: grid\nparameters: {a: {values: [1]}}\nearly_terminate: {type: hyperband}", "early_terminate"),
+        ("method: grid\nparameters: {a: {values: [1]}}\nearly_terminate: {type: hyperband}", "support .early"),
         ("method: grid\nparameters: {a: {values: [1]}}\ncommand: [x, '${args_json}']", "args_json"),
         ("method: grid\nparameters: {a: {values: [1], probabilities: [1]}}", "probabilities"),
         ("method: grid\nparameters: {a: {parameters: {b: {value: 1}}}}", "`parameters` for a"),
