@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpckit.checks.shell_text import check_text
+from hpckit.core.render import check_own_copy
 from hpckit.core.run_info import asset_paths, describe_assets
 from hpckit.core.status import open_store
 from hpckit.core.submit.assets import AssetMaker
@@ -20,7 +21,7 @@ from hpckit.environments.registry import environment_for
 from hpckit.errors import HpckitError
 from hpckit.runs.record import Assets
 from hpckit.runs.store import Store
-from hpckit.script.prepared import assets_file_for, scripts_of_prepare
+from hpckit.script.prepared import assets_file_for, built_files, scripts_of_prepare
 from hpckit.script.quoting import word
 from hpckit.script.render import render_prepared
 from hpckit.snapshot.inputs import usual_data_folders
@@ -73,9 +74,13 @@ def _prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Prog
     store.create()
     with store.in_use():
         assets = maker.make(force)
+        paths = asset_paths(store.root, assets)
+        built = built_files(experiment, paths.prefix)
+        if (built or experiment.sweep) and not experiment.after:  # `render` refuses `after`.
+            check_own_copy(job, progress, built)
         sourced = own_folder(job).parent / prepared.file
         checks, made = list(_checks(maker, assets)), _made_outside_data(maker)
-        write_atomically(sourced, render_prepared(experiment, source, asset_paths(store.root, assets), checks, made))
+        write_atomically(sourced, render_prepared(experiment, source, paths, checks, made))
         # Jobs under plain sbatch are no runs, so this is how `gc` learns what they need.
         store.clones.mkdir(exist_ok=True)
         entry = json.dumps({"file": str(sourced), **assets})

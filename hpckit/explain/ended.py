@@ -187,6 +187,11 @@ def _cancelled(subject: Subject) -> Explanation:
         awaited = [subject.run.caller.label(run_id) for run_id in subject.run.record["after"]] if subject.run else []
         advice = f"hpckit why {shlex.quote(awaited[0])}" if awaited else "hpckit ps"
         return Explanation(Cause.DEPENDENCY_FAILED, message, advice)
+    if job.reason == "NeverStarted" and subject.run and subject.run.events().lacks_tasks:
+        events = subject.run.events()
+        counts = f"{len(events.tasks)} of the {events.task_count} tasks of {subject.run.label}"
+        message = f"Only {counts} ran. The others were cancelled before they started."
+        return Explanation(Cause.CANCELLED, message, subject.rerun_command())
     by = "" if job.cancelled_by is None else f" by {_describe_user(job.cancelled_by)}"
     return Explanation(Cause.CANCELLED, f"{subject.label} was cancelled{by}{_after(subject)}.", subject.rerun_command())
 

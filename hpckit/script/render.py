@@ -11,9 +11,9 @@ from hpckit.environments.conda_paths import find_conda
 from hpckit.script import command, container, environment, quoting
 from hpckit.script.directives import directive_lines, literal_pattern, options_for
 from hpckit.script.layout import EXPORT_MARKER_FILES, STRICT_MODE, Script, paragraphs
-from hpckit.script.prepared import AssetPaths
+from hpckit.script.prepared import AssetPaths, built_files
 from hpckit.script.runtime import functions_for
-from hpckit.spec.arguments import shell_name
+from hpckit.spec.arguments import shell_name, with_shell_names
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.project import Source
 from hpckit.spec.site import Site
@@ -135,7 +135,7 @@ def render_session(experiment: Experiment, source: Source, site: Site, run: RunP
     script.experiment += [*environment.var_exports(experiment), *environment.before_setup(experiment)]
     script.experiment.append("hpckit_extend_pythonpath")
     if experiment.setup:
-        script.experiment.append(command.users_lines(experiment.setup))
+        script.experiment.append(command.users_lines(with_shell_names(experiment.setup, experiment.vars)))
     if experiment.container:
         # What `setup` prints would be mixed into the data of an SSH connection.
         script.experiment = ["exec 9>&1 >&2", *script.experiment, 'hpckit_start_container_shell "$1"']
@@ -218,6 +218,8 @@ def render_prepared(
     lines = [f"{check} || hpckit_unprepared" for check in checks]
     if made:
         lines.append(f"hpckit_made={quoting.array(made)}")
+    if built := built_files(experiment, paths.prefix):
+        lines.append(f"hpckit_built={quoting.word(built)}")
     activation = []
     if paths.prefix:
         to_project = quoting.word(os.path.relpath(source.project, source.folder))

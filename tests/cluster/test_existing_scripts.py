@@ -175,6 +175,7 @@ def test_an_array_has_not_completed_if_a_task_was_cancelled_while_it_waited(slur
     slurm.hpckit("release", run["id"])
     (run,) = slurm.json("wait", code=1)
     assert (run["state"], run["reason"]) == ("CANCELLED", "NeverStarted")
+    assert slurm.json("why")["message"].startswith("Only 2 of the 3 tasks")
 
 
 def test_an_array_is_cancelled_whole(slurm):

@@ -135,6 +135,8 @@ def test_build_compiles_against_the_env_once(local, server):
     local.write({"knn/knn/_C.cpython-311-x86_64-linux-gnu.so": "built by hand for another env"})
     assert local.finish("-s", "lr=2")["text"] == "sm80\none\n"
     assert local.hpckit("env", "shell", "--", "python", "-c", "import knn._C").returncode == 0
+    local.write({"tool": "echo made by hand", ".gitignore": "/tool\n/runs\n/job.sh"})
+    assert local.sh("hpckit render -o job.sh; hpckit prepare >&2; shellcheck job.sh; bash job.sh") == "sm80\none\n"
     assert (local.home / "builds").read_text() == ".\n"
     assert ", to be built" in local.hpckit("submit", "--dry-run", "-s", "arch=sm90").stderr
     assert "`build` made the env with another arch" in local.refused("rerun", "-s", "arch=sm90")

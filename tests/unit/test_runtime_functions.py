@@ -192,6 +192,14 @@ def test_a_session_is_told_where_conda_is(tmp_path, monkeypatch):
     assert bash('echo "$hpckit_conda_program"', prelude=above_runtime(script) + "\n").stdout == f"{tmp_path}/conda\n"
 
 
+def test_the_setup_of_a_session_gets_a_var_whose_name_is_no_variable(tmp_path):
+    folders = dict.fromkeys(["dir", "log", "manifest", "runtime", "project"], tmp_path)
+    run = RunPaths(**dict.fromkeys(RunPaths._fields) | folders | {"id": "x-1"})
+    experiment = Experiment("x", "", vars={"batch-size": "8"}, args="flags", setup="echo ${batch-size}; exit")
+    script = render_session(experiment, Source(tmp_path, tmp_path), Site(), run, 0)
+    assert bash("hpckit_experiment", prelude=above_runtime(script) + "\n").stdout == "8\n"
+
+
 def test_a_session_keeps_its_variables_after_a_setup_that_changes_ifs(tmp_path):
     code = r"""
         hpckit_start_terminal() { :; }
