@@ -119,10 +119,10 @@ hpckit_use_cached_models() {
   export HF_HUB_CACHE=$view HPCKIT_RUN_HF_HUB_CACHE=$view HF_HUB_OFFLINE=1 HPCKIT_RUN_CACHES=$cache
 }
 
-# Adds a command to `missing`, unless the snapshot is known to be whole. A download may have been cut short, and
-# AutoConfig fetches no weights. An old `hf` keeps no list of a commit's files, so the command also leaves a mark.
+# Adds a command to `missing`, unless the snapshot is whole. A download may have been cut short, and AutoConfig fetches
+# no weights. The cache may have no list of a commit's files. Then weights are enough, or the mark of that command.
 hpckit_check_snapshot() {
-  local snapshot=$cache/$folder/snapshots/$commit mark file pattern options command='' is_whole=''
+  local snapshot=$cache/$folder/snapshots/$commit mark file weights pattern options command='' is_whole=''
   mark=$cache/$folder/hpckit-whole-$(echo "$commit ${includes[*]-} / ${excludes[*]-}" | sha256sum | cut -c -16)
   while IFS= read -r file; do
     if ! hpckit_matches "$file" "${includes[@]:-*}" || hpckit_matches "$file" "${excludes[@]-}"; then continue; fi
@@ -130,7 +130,10 @@ hpckit_check_snapshot() {
     is_whole=yes
   done < <(cat "$cache/$folder"/{trees,hpckit}/"$commit.json" 2>/dev/null | tr -d '\n' |
     grep -oE '"[^"]+": *\{ *"size"|\["[^"]+", [0-9]' | cut -d '"' -f 2)
-  if [[ ! $is_whole && -f $mark && -d $snapshot && ! $(find "$snapshot" -xtype l) ]]; then is_whole=yes; fi
+  if [[ ! $is_whole && -d $snapshot && ! $(find "$snapshot" -xtype l) ]]; then
+    weights=$(find -L "$snapshot" -regextype posix-extended -regex '.*\.(safetensors|bin|pth?|ckpt|gguf|onnx|h5|msgpack)')
+    if [[ -f $mark || ($weights && ! $(find "$cache/$folder" -name '*.incomplete')) ]]; then is_whole=yes; fi
+  fi
   if [[ $commit && $is_whole == yes ]]; then return; fi
   options="--revision ${commit:-$revision} --cache-dir $(printf %q "$cache")"
   for pattern in "${excludes[@]-}"; do options+=${pattern:+ --exclude $(printf %q "$pattern")}; done

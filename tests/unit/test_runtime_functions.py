@@ -226,7 +226,12 @@ def test_a_cached_model_counts_only_if_it_is_known_to_be_whole(tmp_path):
         return bash(code, HF_HUB_CACHE=tmp_path, HPCKIT_RUN_DIR=tmp_path / "run")
 
     refusal = use()
-    assert refusal.returncode == 1  # No list of the commit's files is there.
+    assert refusal.returncode == 1  # It has neither a list of the commit's files nor weights.
+    weights = repo / f"snapshots/{commit}/model.safetensors"
+    weights.touch()
+    assert use().returncode == 0
+    (repo / "shard.incomplete").touch()
+    assert use().returncode == 1
     bash(refusal.stderr.splitlines()[1], prelude="hf() { :; }; ")
     assert use().returncode == 0
     files = {"config.json": {"size": 0}, "unet/model.safetensors": {"size": 9}}
