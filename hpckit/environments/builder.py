@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from hpckit.environments.cache import EnvCache
+from hpckit.environments.edits import first_edited_in_the_cache
 from hpckit.environments.pins import installed_versions, read_pins, record_pins, versions_in
 from hpckit.environments.project_copy import ProjectCopy, ProjectFiles
 from hpckit.environments.project_use import finish_copy, installed_from_paths, read_use
@@ -44,6 +45,10 @@ class BuildOptions(NamedTuple):
     command: BuildCommand | None = None
     prefers_shipped: bool = False  # Use hpckit's own `llm`, even if the user has an env of that name.
     builds_again: bool = False  # Build a new env, even if one fits.
+
+
+class _EditedCache(Exception):
+    """The installer has taken an edited file from its package cache."""
 
 
 class Builder(ABC):
@@ -146,9 +151,9 @@ class Builder(ABC):
         return use.asked == self.local_packages() and use.digest == use.current_digest(self.options.project)
 
     def _build_in_cache(self, key: str, pins: Sequence[str]) -> tuple[str, bool]:
-        is_damaged = self.env_cache.is_damaged(key, self._fits)
-        if is_damaged:
-            self.progress.warn(f"The env of {self.label} has lost files, so another is built beside it.")
+        damage = self.env_cache.earlier_damage(key, self._fits)
+        if damage:
+            self.progress.warn(f"The env of {self.label} {damage}, so another is built beside it.")
 
         for package in self.requirements.local:
             if package.path == self.options.project.root and not package.is_editable:
@@ -157,20 +162,29 @@ class Builder(ABC):
                     "To avoid that, put `-e` before the path."
                 )
 
-        def install(prefix: Path, lock: int) -> None:
-            with self.open_context() as context:
-                context.lock = lock
-                if is_damaged:
-                    context.bypass_caches()
-                self._fill(context, prefix, pins)
+        def build(uses_caches: bool) -> tuple[str, bool]:
+            def install(prefix: Path, lock: int) -> None:
+                with self.open_context() as context:
+                    context.lock = lock
+                    if not uses_caches:
+                        context.bypass_caches()
+                    self._fill(context, prefix, pins, uses_caches)
 
-        return self.env_cache.build(key, self.kind, self.source, install, self.progress, self._fits)
+            return self.env_cache.build(key, self.kind, self.source, install, self.progress, self._fits)
 
-    def _fill(self, context: "BuildContext", prefix: Path, pins: Sequence[str]) -> None:
+        try:
+            return build(uses_caches=not damage)
+        except _EditedCache as edited:
+            self.progress.warn(f"{edited} was changed in the package cache, so the packages are downloaded again.")
+            return build(uses_caches=False)
+
+    def _fill(self, context: "BuildContext", prefix: Path, pins: Sequence[str], uses_caches: bool) -> None:
         copy, command = ProjectCopy(self.options.project, prefix, is_watched=True), self.options.command
         context.environment["HPCKIT_RUN_CODE"] = str(copy.root)
         try:
             self.install(context, prefix, copy, pins)
+            if uses_caches and (edited := first_edited_in_the_cache(prefix)):
+                raise _EditedCache(edited)
             if command:
                 self._run_command(command, context, prefix, copy, pins)
         finally:

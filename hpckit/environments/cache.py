@@ -13,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hpckit.environments import edits
 from hpckit.util import locks
-from hpckit.util.files import disk_usage, mark_used, remove_tree, write_atomically
+from hpckit.util.files import disk_usage, mark_used, read_json, remove_tree, write_atomically
 from hpckit.util.progress import Progress
 
 MARKER = "hpckit-env.json"
@@ -50,13 +51,25 @@ class EnvCache:
 
     def find(self, key: str, fits: Fits = _always) -> str | None:
         """The name of an undamaged env for the key."""
-        return next(
-            (name for name in self._builds(key) if fits(self.prefix(name)) and not self.first_missing(name)), None
-        )
+        return next((name for name in self._builds(key) if fits(self.prefix(name)) and not self.damage(name)), None)
 
-    def is_damaged(self, key: str, fits: Fits = _always) -> bool:
-        """Whether a key that `find` does not find has had a finished env."""
-        return any(fits(self.prefix(name)) and not self._unfinished_note(name).exists() for name in self._builds(key))
+    def damage(self, name: str) -> str | None:
+        """What is wrong with an env, as the rest of a sentence that has the env as its subject."""
+        if lost := self.first_missing(name):
+            return f"has lost {lost}"
+        if edited := edits.first_edited(self.prefix(name), self.built_at(name), skipped=MARKER):
+            return f"was changed in {edited}"
+        return None
+
+    def earlier_damage(self, key: str, fits: Fits = _always) -> str | None:
+        """For a key that `find` does not find: what is wrong with its latest finished env, if it has had one."""
+        for name in self._builds(key):
+            if fits(self.prefix(name)) and not self._unfinished_note(name).exists():
+                return self.damage(name)
+        return None
+
+    def built_at(self, name: str) -> float:
+        return float((read_json(self.prefix(name) / MARKER) or {}).get("built", 0))
 
     def _builds(self, key: str) -> list[str]:
         """The names of the envs for the key. The most recently used comes first."""
@@ -120,6 +133,7 @@ class EnvCache:
             try:
                 prefix.mkdir(0o700)  # it may hold packages from private folders, repositories and indexes
                 install(prefix, lock)
+                edits.record_files(prefix)
             except BaseException:
                 with suppress(OSError):
                     self.remove(name)
@@ -142,6 +156,7 @@ class EnvCache:
             self.prefix(key).chmod(0o700)
             (self.prefix(key) / MARKER).unlink()  # first, so that a removal which is cut short leaves no finished env
         remove_tree(self.prefix(key))
+        edits.record_file(self.prefix(key)).unlink(missing_ok=True)
         self._unfinished_note(key).unlink(missing_ok=True)
 
     def keys(self) -> list[str]:

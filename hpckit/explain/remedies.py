@@ -172,7 +172,7 @@ def _denied_file(run: Run, errors: list[str]) -> str | None:
 
 
 def _damaged_env(subject: Subject, failure: Failure) -> Remedy | None:
-    """A file that is missing from a built environment can cause almost any error, such as a failed import."""
+    """A file that a built environment has lost, or that was edited, can cause almost any error, such as a failed import."""
     run = subject.run
     if not run or not run.supports(Feature.SHARED_STORAGE) or failure.cause in _UNRELATED_TO_THE_ENV:
         return None
@@ -182,10 +182,10 @@ def _damaged_env(subject: Subject, failure: Failure) -> Remedy | None:
     cache = EnvCache(run.storage)
     if not cache.prefix(assets["env"]).exists():
         return None  # `gc` may have removed it after the job failed.
-    lost = cache.first_missing(assets["env"])
-    if not lost:
+    damage = cache.damage(assets["env"])
+    if not damage:
         return None
-    problem = f"its built environment has lost {lost}, perhaps because the site purged old files."
+    problem = f"its built environment {damage}."
     if failure.error:
         problem += f" The error was {failure.error}"
     return Remedy(Cause.ENVIRONMENT_NOT_FOUND, problem, f"build it again with: {subject.rerun_command()}")

@@ -3,6 +3,8 @@
 Most tests take small packages from a mirror on loopback that wants a password. The rest use conda-forge and PyPI.
 """
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -66,6 +68,20 @@ def test_a_queued_job_and_a_rerun_keep_their_env(local, server, conda_tools):
     first = local.show(held)["env"]
     local.sh(f"chmod -R u+w {first}; rm {first}/bin/greet")
     assert local.completed(*local.json("rerun", held["id"]))["text"].startswith("one")
+
+
+@pytest.mark.parametrize("tool", ["conda", "micromamba"])
+def test_an_edit_reaches_neither_a_later_job_nor_another_env(local, server, conda_tools, tool):
+    with_mirror(local, server, conda_tools[tool])
+    script = "#!/bin/sh\necho one"
+    entry = {"_path": "bin/greet", "path_type": "hardlink", "size_in_bytes": len(script)}
+    paths = {"paths_version": 1, "paths": [entry | {"sha256": hashlib.sha256(script.encode()).hexdigest()}]}
+    server.add_conda_package("greet", "2", {"bin/greet": script, "info/paths.json": json.dumps(paths)})
+    first = local.hpckit("env", "build").stdout.strip()
+    local.sh(f"chmod u+w {first}/bin/greet; printf '#!/bin/sh\\necho eno' >{first}/bin/greet")
+    assert ", to be built" in local.hpckit("submit", "--dry-run").stderr
+    local.write({"other.yml": ENVIRONMENT + "variables: {A: b}"})
+    assert local.hpckit("env", "shell", "other.yml", "--", "greet").stdout == "one\n"
 
 
 def test_projects_share_an_env_and_a_lock_alone_builds_it(local, server, conda_tools):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from packaging import tags
 
-from hpckit.environments import pip_solver
+from hpckit.environments import edits, pip_solver
 from hpckit.environments.build_context import open_build_context
 from hpckit.environments.cache import MARKER, EnvCache
 from hpckit.environments.requirements import Requirements
@@ -15,13 +15,14 @@ from hpckit.util.files import remove_tree
 from hpckit.util.progress import Lines
 
 KEY = "0123456789abcdef"
-FILES = ["bin/python", "lib/__pycache__/six.pyc", "lib/six.py", *(f"lib/pkg/m{n}.py" for n in range(50))]
+PACKAGE = "lib/site-packages/a.py"
+FILES = ["bin/python", "lib/__pycache__/six.pyc", "lib/six.py", PACKAGE, *(f"lib/pkg/m{n}.py" for n in range(50))]
 
 
 def install(prefix, _):
     for name in FILES:
         (prefix / name).parent.mkdir(parents=True, exist_ok=True)
-        (prefix / name).touch()
+        (prefix / name).write_text("x = 1")
     for folder, _, _ in os.walk(prefix):  # as after a build that took longer than a tick of the clock
         os.utime(folder, (1, 1))
 
@@ -41,7 +42,7 @@ def test_any_loss_is_found_and_the_env_is_left_to_its_jobs(tmp_path, lost):
     assert build(cache) == (KEY, True)
     purge(cache.prefix(KEY) / lost)
     rest = sorted(cache.prefix(KEY).rglob("*"))
-    assert (cache.first_missing(KEY), cache.find(KEY), cache.is_damaged(KEY)) == (lost, None, True)
+    assert (cache.find(KEY), cache.earlier_damage(KEY)) == (None, f"has lost {lost}")
     name, _ = build(cache)
     assert sorted(cache.prefix(KEY).rglob("*")) == rest
     assert (cache.prefix(name) / lost).exists()
@@ -49,11 +50,39 @@ def test_any_loss_is_found_and_the_env_is_left_to_its_jobs(tmp_path, lost):
     assert build(cache) == (name, False)
 
 
-def test_touching_an_env_or_purging_its_bytecode_is_no_damage(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "text", "moment"),
+    [(PACKAGE, "x = 2", 5), (PACKAGE, "x = 22", None), ("lib/site-packages/added.pth", "", 5)],
+    ids=["same size", "same time", "added"],
+)
+def test_an_edit_is_found(tmp_path, name, text, moment):
+    build(cache := EnvCache(tmp_path))
+    file, before = cache.prefix(KEY) / name, (cache.prefix(KEY) / PACKAGE).stat().st_mtime_ns
+    for path in (file.parent, cache.prefix(KEY) / PACKAGE):
+        path.chmod(0o700)
+    file.write_text(text)
+    os.utime(file, ns=(moment or before,) * 2)
+    assert (cache.find(KEY), cache.earlier_damage(KEY)) == (None, f"was changed in {name}")
+    assert (cache.prefix(build(cache)[0]) / PACKAGE).read_text() == "x = 1"
+
+
+def test_an_env_with_no_record_of_its_files_is_judged_by_their_times(tmp_path):
+    build(cache := EnvCache(tmp_path))
+    edits.record_file(cache.prefix(KEY)).unlink()
+    later = (cache.built_at(KEY) + 3600,) * 2
+    os.utime(cache.prefix(KEY) / MARKER, later)
+    assert cache.find(KEY) == KEY
+    os.utime(cache.prefix(KEY) / PACKAGE, later)
+    assert cache.damage(KEY) == f"was changed in {PACKAGE}"
+
+
+def test_touching_an_env_or_purging_its_bytecode_is_no_damage(tmp_path, monkeypatch):
     build(cache := EnvCache(tmp_path))
     purge(cache.prefix(KEY) / "lib/__pycache__")
     for path in cache.prefix(KEY).rglob("*"):
-        os.utime(path)
+        os.utime(path, (5, 5))
+    assert cache.find(KEY) == KEY
+    monkeypatch.setattr(edits, "file_hash", lambda path: pytest.fail(f"{path} was read again"))
     assert cache.find(KEY) == KEY
 
 
@@ -62,7 +91,7 @@ def test_a_killed_build_is_replaced_where_it_is(tmp_path):
     if not (child := os.fork()):
         cache.build(KEY, "venv", "requirements.txt", lambda *_: os._exit(0), Lines())
     os.waitpid(child, 0)
-    assert (cache.keys(), cache.is_damaged(KEY)) == ([KEY], False)
+    assert (cache.keys(), cache.earlier_damage(KEY)) == ([KEY], None)
     assert build(cache) == (KEY, True)
 
 

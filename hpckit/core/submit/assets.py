@@ -114,7 +114,7 @@ class AssetMaker:
         return assets
 
     def _is_intact(self, key: str, pins: list[str]) -> bool:
-        return not self.env_cache.first_missing(key) and has_pins(self.env_cache.prefix(key), pins)
+        return not self.env_cache.damage(key) and has_pins(self.env_cache.prefix(key), pins)
 
     def _builder_in(self, source: Source, git: str | None = None) -> Builder | None:
         options = build_options(self.request._replace(source=source), self.config, self.progress, git)
