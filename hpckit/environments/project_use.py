@@ -4,6 +4,7 @@ Only a finished build shows this, so it is recorded in the environment and is no
 Python code of an editable install changes nothing here, unless the build has read that file.
 """
 
+import filecmp
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 from hpckit.environments.project_copy import GIT_HEAD, ProjectCopy, ProjectFiles
 from hpckit.standalone.manifest import file_hash, is_under
-from hpckit.util.files import read_json, short_hash
+from hpckit.util.files import for_display, read_json, short_hash
 from hpckit.util.patterns import lazy_pattern
 
 RECORD_NAME = "hpckit-project.json"
@@ -70,6 +71,26 @@ class ProjectUse(NamedTuple):
 def read_use(prefix: Path) -> ProjectUse | None:
     stored = read_json(prefix / RECORD_NAME, *ProjectUse._fields)
     return ProjectUse(*(stored[name] for name in ProjectUse._fields)) if stored else None
+
+
+def changed_inputs(prefix: Path, project: ProjectFiles, frozen: ProjectFiles, submitted: float) -> list[str]:
+    """The files that the env was built from in `project`, and that are not as they were for an earlier run.
+
+    `frozen` is that run's code. A file that is not in there is judged by the time of its last change.
+    """
+    use = read_use(prefix)
+    if not use:
+        return []
+    frozen_files, changed = set(frozen.list_files(frozen.root)), []
+    for name in sorted({*use.inputs(project), *frozen_files.intersection(use.inputs(frozen))}):
+        file = project.root / name
+        if name in frozen_files:
+            is_same = file.is_file() and filecmp.cmp(file, frozen.root / name, shallow=False)
+        else:
+            is_same = not file.exists() or file.stat().st_ctime <= submitted
+        if not is_same:
+            changed.append(for_display(Path(os.path.normpath(file))))
+    return changed
 
 
 def finish_copy(copy: ProjectCopy, prefix: Path, asked: list[str], build: str, in_key: Iterable[Path]) -> None:

@@ -172,7 +172,7 @@ def _denied_file(run: Run, errors: list[str]) -> str | None:
 
 
 def _damaged_env(subject: Subject, failure: Failure) -> Remedy | None:
-    """A file that a built environment has lost, or that was edited, can cause almost any error, such as a failed import."""
+    """A lost or edited file in a built environment can cause almost any error, such as a failed import."""
     run = subject.run
     if not run or not run.supports(Feature.SHARED_STORAGE) or failure.cause in _UNRELATED_TO_THE_ENV:
         return None

@@ -66,7 +66,7 @@ def test_a_run_of_0_4_with_linked_data_reruns_and_resumes_without_writing_into_t
     (folder / "hpckit-run.json").write_text(json.dumps(record))
     local.write({"data/x": "mine\n"})
     for flags in ([], ["--resume"]):
-        done = local.hpckit("rerun", "slurm-1", "-p", "local", "--follow", *flags)
+        assert "data/x has changed since slurm-1 ran" in local.refused("rerun", "slurm-1", "-p", "local", *flags)
+        done = local.hpckit("rerun", "slurm-1", "-p", "local", "--follow", "--no-check", *flags)
         assert (done.stdout.splitlines()[-1], (data / "x").read_text()) == ("mine", "mine\n")
-        assert "slurm-1 has no record of data" in done.stderr
     assert f"{folder}/work/data/x" in local.json("show", "slurm-1")["outputs"]

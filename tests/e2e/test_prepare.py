@@ -125,6 +125,14 @@ def test_what_others_change_while_it_runs_is_not_taken_for_its_work(local):
     assert "has run before" in local.hpckit("submit", "--wait").stderr
 
 
+def test_a_job_does_not_get_newer_code_than_its_data_was_made_with(local):
+    local.write({"meanwhile": "echo 'WORD = 22' >words.py; : >~/meanwhile"}, local.home)
+    local.write({"words.py": "WORD = 1", "get.py": "import words; print(words.WORD)"})
+    local.write({"exp.yaml": "prepare: python get.py >made; bash ~/meanwhile\nrun: cat made; python get.py"})
+    assert "words.py changed while `prepare` ran" in local.refused("submit")
+    assert local.finish()["text"] == "22\n22\n"
+
+
 def test_it_runs_again_after_a_change_to_a_file_that_compiled_code_reads(local):
     program = "import sqlite3; print(sqlite3.connect('raw.db').execute('select count(*) from t').fetchone()[0])"
     local.write({"prep.py": program, "exp.yaml": "prepare: python prep.py >count\nrun: cat count"})

@@ -76,6 +76,26 @@ def test_an_env_is_built_again_with_the_recorded_versions(local):
     local.hpckit("gc", "-y", "--older-than", "0")
     assert first["text"] == again["text"] == local.completed(*local.json("rerun", again["id"]))["text"] == "1\n"
 
+    record = Path(first["dir"], "hpckit-run.json")  # hpckit 0.4 recorded no versions.
+    record.write_text(record.read_text().replace('"pins"', '"unknown"'))
+    assert "no record of its packages' versions" in local.refused("rerun", first["id"])
+
+
+def test_an_env_is_not_built_again_from_files_that_have_changed(local, server, conda_tools):
+    """The lock is outside the project, so the env can be built only from the live files."""
+    server.add_conda_package("greet", "1", {"bin/greet": ""})
+    local.write({".config/hpckit/config.yaml": f"mirrors: {{conda: '{server.mirror}'}}"}, local.home)
+    local.write({"env.yml": "channels: [lab]\ndependencies: [greet]"}, local.home)
+    local.env["CONDA_EXE"] = str(conda_tools["micromamba"])
+    local.write({"exp.yaml": "conda: ../home/env.yml\nbuild: cp flags tool\nrun: cat tool", "flags": "one"})
+    first = local.finish()
+    local.hpckit("gc", "-y", "--older-than", "0")
+    local.write({"flags": "two"})
+    for _ in range(2):  # The second time, the new env has the name of the old one.
+        assert "files that have changed since: flags" in local.refused("rerun")
+    local.write({"flags": "one"})
+    assert local.completed(*local.json("rerun"))["text"] == first["text"] == "one"
+
 
 def test_a_lost_manifest_stops_the_job_and_the_rerun(local):
     local.write({"a": ""})
@@ -133,11 +153,12 @@ def test_a_site_that_may_drop_variables_compares_them(slurm):
     assert slurm.completed(*slurm.json("rerun", "-p", "local", env={"NUM_LAYERS": "12"}))["text"] == "12 - -\n"
 
 
-def test_it_names_the_files_that_were_added_to_an_input(local):
+def test_it_refuses_files_that_were_added_to_an_input(local):
     local.write({"exp.yaml": "run: cat shards/*\ninputs: [shards]", "shards/a": "a"})
     local.finish()
     local.write({"shards/b": "b"})
-    assert "also sees shards/b, which" in local.hpckit("rerun", "--wait").stderr
+    assert "shards/b was added" in local.refused("rerun")
+    assert local.completed(*local.json("rerun", "--no-check"))["text"] == "ab"
 
 
 def test_a_run_that_went_on_from_another_is_repeated_from_the_same_outputs(local):

@@ -11,9 +11,10 @@ from hpckit.backends.request import JobRequest
 from hpckit.core.submit.build_options import build_options, cache_variables
 from hpckit.core.submit.datasets import configurations, provide_tables, tables_folder
 from hpckit.core.submit.prepare_command import prepare_lock, read_stamp, run_prepare
-from hpckit.environments.builder import Builder
+from hpckit.environments.builder import Builder, BuildOptions
 from hpckit.environments.cache import EnvCache, is_same_recipe
 from hpckit.environments.pins import has_pins
+from hpckit.environments.project_use import changed_inputs
 from hpckit.environments.registry import environment_for
 from hpckit.errors import InputError
 from hpckit.hub.cache import datasets_root
@@ -28,7 +29,7 @@ from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source
 from hpckit.spec.repos import MODELSCOPE, Repo
 from hpckit.spec.secrets import HUB_TOKENS, optional_secrets
-from hpckit.spec.units import describe_bytes
+from hpckit.spec.units import describe_bytes, listed
 from hpckit.util.files import for_display
 from hpckit.util.permissions import make_private_folder
 from hpckit.util.progress import Progress
@@ -95,8 +96,8 @@ class AssetMaker:
         if earlier:
             key, pins = earlier["env"], earlier.get("pins", [])
             commits = {_identity(pin): pin["commit"] for pin in earlier["hub"]}
-        if key and not self.dry_run and not self._is_intact(key, pins):
-            key = self._build_again(run, key, pins, code)
+        if key and not self.dry_run and not self._is_intact(run, key, pins):
+            key, pins = self._build_again(run, key, pins, code)
         if key:
             self.env_cache.use(key)
             self.progress.step("env", f"{self.env_cache.prefix(key)}, as for {run.id}")
@@ -113,12 +114,17 @@ class AssetMaker:
             assets["pins"] = pins
         return assets
 
-    def _is_intact(self, key: str, pins: list[str]) -> bool:
+    def _is_intact(self, run: Run, key: str, pins: list[str]) -> bool:
+        """An env that was built after the run has only the name of the run's own, which `gc` has removed."""
+        if self.env_cache.built_at(key) > run.record["created"]:
+            return False
         return not self.env_cache.damage(key) and has_pins(self.env_cache.prefix(key), pins)
 
     def _builder_in(self, source: Source, git: str | None = None) -> Builder | None:
-        options = build_options(self.request._replace(source=source), self.config, self.progress, git)
-        return environment_for(self.experiment).builder(source.folder, options)
+        return environment_for(self.experiment).builder(source.folder, self._options_in(source, git))
+
+    def _options_in(self, source: Source, git: str | None = None) -> BuildOptions:
+        return build_options(self.request._replace(source=source), self.config, self.progress, git)
 
     def _build(self) -> str:
         assert self.builder
@@ -136,8 +142,11 @@ class AssetMaker:
         self.progress.step("env", f"{self.builder.label}, {state}")
         return found or key or "not-locked-yet"
 
-    def _build_again(self, run: Run, key: str, pins: list[str], code: Path) -> str:
-        """Build from the run's frozen lock. A file outside the project was not frozen, so try the live one next."""
+    def _build_again(self, run: Run, key: str, pins: list[str], code: Path) -> tuple[str, list[str]]:
+        """Build from the run's frozen lock, and return the env's name and its pins.
+
+        A lock that git ignores, or that is outside the project, was not frozen, so the live one is tried next.
+        """
         frozen = Source(code, code / self.source.subfolder)
         for source, git in ((frozen, run.record["code"] and run.record["code"].get("git")), (self.source, None)):
             try:
@@ -147,16 +156,28 @@ class AssetMaker:
                 continue
             if not builder or not any(is_same_recipe(key, other) for other in keys):
                 continue
-            if source != frozen and (builder.local_packages() or self.experiment.build):
-                self.progress.warn(f"The env of {run.id} is built from your project as it is now, so it may differ.")
-            if (name := keys[0] and builder.find(keys[0])) and has_pins(self.env_cache.prefix(name), pins):
-                return name
             if not pins and not builder.is_locked:
-                self.progress.warn(f"{run.id} has no record of its packages' versions, so they may differ now.")
-            return builder.build(pins)
+                self._refuse_another_env(run, "the run has no record of its packages' versions")
+            name = keys[0] and builder.find(keys[0])
+            if not (name and has_pins(self.env_cache.prefix(name), pins)):
+                name = builder.build(pins)
+            if changed := changed_inputs(
+                self.env_cache.prefix(name),
+                builder.options.project,
+                self._options_in(frozen).project,
+                run.record["created"],
+            ):
+                self._refuse_another_env(run, f"it is built from files that have changed since: {listed(changed)}")
+            return name, pins or builder.pins(name)
         raise InputError(
             f"The environment of {run.id} is gone or damaged, and its lock cannot be found. Submit a new run."
         )
+
+    def _refuse_another_env(self, run: Run, reason: str) -> None:
+        problem = f"The environment of {run.label} is gone or damaged, and {reason}."
+        if "--no-check" not in self.request.overrides.options:
+            raise InputError(f"{problem} Submit a new run, or accept another environment: --no-check.")
+        self.progress.warn(problem)
 
     def _fetch(self, wanted: WantedRepo) -> None:
         if not self.dry_run:

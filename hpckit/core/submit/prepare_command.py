@@ -14,7 +14,7 @@ from typing import Any
 
 from hpckit.backends.request import JobRequest
 from hpckit.core.submit.job_shell import run_in_environment
-from hpckit.errors import HpckitError
+from hpckit.errors import HpckitError, InputError
 from hpckit.script.prepared import FOLDER, AssetPaths, scripts_of_prepare, variables_of_prepare
 from hpckit.script.quoting import word
 from hpckit.snapshot import variables
@@ -33,6 +33,7 @@ from hpckit.util.files import read_json, short_hash, write_atomically
 from hpckit.util.progress import Progress
 
 _MOST_READ = 2000  # files that are watched for a change
+_CODE = (".py", ".sh", ".yaml", ".yml", ".toml")
 _NOT_READING = ("cd", "pushd", "mkdir", "echo", "printf", "rm", "touch")
 
 
@@ -115,12 +116,19 @@ def run_prepare(
         write_atomically(_stamp_file(request), json.dumps(asdict(Stamp(made=sorted(made)))))
         where, text = experiment.where("prepare"), f"`prepare` exited with code {code}. Its output is above."
         raise HpckitError(f"{where}: {text}" if where else text)
+    # A file that changes at each run is one that `prepare` patches itself.
+    edited_code = sorted(path for path in edited if path.endswith(_CODE) and path not in stamp.made)
     stamp = _new_stamp(request, program, sorted(made), traced)
-    if edited:  # it may have read them as they were before, so the stamp stays invalid
-        progress.warn(f"{listed(sorted(edited))} changed while `prepare` ran, so the next submit runs it again.")
-    else:
+    if not edited:  # Otherwise it may have read them as they were before, so the stamp stays invalid.
         stamp.settings = _settings(request, commits, stamp)
+    elif not edited_code:
+        progress.warn(f"{listed(sorted(edited))} changed while `prepare` ran, so the next submit runs it again.")
     write_atomically(_stamp_file(request), json.dumps(asdict(stamp)))
+    if edited_code:
+        raise InputError(
+            f"{listed(edited_code)} changed while `prepare` ran, so the job's code may not fit its data. "
+            "Run this command again."
+        )
 
 
 def _outputs_of_the_job(

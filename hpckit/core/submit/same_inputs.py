@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from hpckit.backends.base import Plan
 from hpckit.backends.request import SubmitOptions
@@ -23,7 +23,7 @@ from hpckit.snapshot.walk import is_environment
 from hpckit.spec.problems import Problems
 from hpckit.spec.secrets import searchable
 from hpckit.spec.units import listed
-from hpckit.standalone.manifest import Manifest, is_under, matches_state, running_periods
+from hpckit.standalone.manifest import Manifest, has_changed_during, is_under, matches_state, running_periods
 from hpckit.util.progress import Progress
 
 _MOST_LISTED = 20
@@ -91,15 +91,26 @@ class Repeater:
             self.differences.append(f"the project {manifest.project} was moved or removed")
         self.differences += changes
         manifest.live = live_states(self.run.source.project, list(manifest.live))
-        if not self.continues and (added := self._added_files(manifest)):
-            self.progress.warn(f"This run also sees {listed(added)}, which {self.run.label} was not submitted with.")
+        if not self.continues:
+            now = live_states(self.run.source.project, [*manifest.inputs, *manifest.live_links])
+            # A large folder is not listed whole, so a file that the manifest lacks need not be new.
+            added = self._changed_since_the_start(path for path in now if path not in manifest.live)
+            self.differences += [f"{path} was added" for path in added]
 
-    def _added_files(self, manifest: Manifest) -> list[str]:
-        project = self.run.source.project
-        now = live_states(project, [*manifest.inputs, *manifest.live_links])
-        # A large folder is not listed whole, so a file that the manifest lacks need not be new.
-        new = (path for path in now if path not in manifest.live)
-        return sorted(path for path in new if os.lstat(project / path).st_ctime > self.run.record["created"])
+    def _changed_since_the_start(self, paths: Iterable[str]) -> list[str]:
+        """A run that never started has read nothing. One that is continued may have written these files itself."""
+        periods = running_periods(str((self.run.sweep or self.run).dir))
+        if not periods:
+            return []
+        started = self.run.record["created"]  # A rented machine got its files then.
+        if self.run.supports(Feature.SHARED_STORAGE):
+            started = max(started, periods[0][0])
+        changed = []
+        for path in sorted(paths):
+            file = str(self.run.source.project / path)
+            if os.lstat(file).st_ctime > started and not (self.continues and has_changed_during(file, periods)):
+                changed.append(path)
+        return changed
 
     def _compare_packages(self, plan: Plan, manifest: Manifest) -> None:
         records = verify.recorded_packages(self.run)
@@ -145,8 +156,10 @@ class Repeater:
         manifest.inputs = [path for path in linked if is_under(path, named)]
         manifest.live = live_states(run.source.project, manifest.inputs)
         manifest.refreshed = time.time()  # not touched, as a queued job of that release would take that for an edit
-        if unrecorded := [path for path in linked if path not in code.get("large", {})]:
-            self.progress.warn(f"{run.id} has no record of {listed(unrecorded)}, so this run uses what is there now.")
+        unrecorded = live_states(run.source.project, [path for path in linked if path not in code.get("large", {})])
+        self.differences += [
+            f"{path} has changed since {run.id} ran" for path in self._changed_since_the_start(unrecorded)
+        ]
         add_data(plan, manifest, set(linked).difference(manifest.inputs), self.options, self.progress)
         return manifest
 
