@@ -11,7 +11,8 @@ hpckit_choose_runtime() {
       "--container-mounts=$(IFS=,; echo "${mounts[*]// /\\040}"),/tmp")
   elif [[ $hpckit_image == *.sq*sh* ]] && type -P enroot >/dev/null; then
     echo 'exec "$@"' >"$hpckit_container_folder/rc" # The image's own would start its entry point.
-    hpckit_enter=(env ENROOT_MOUNT_HOME=n enroot start --rc "$hpckit_container_folder/rc" --mount /tmp)
+    hpckit_keep_image_mounted "$PATH"
+    hpckit_enter=(env "PATH=$hpckit_container_folder:$PATH" ENROOT_MOUNT_HOME=n enroot start --rc "$hpckit_container_folder/rc" --mount /tmp)
     for mount in "${mounts[@]// /\\040}"; do
       IFS=: read -r source target mode <<<"$mount"
       hpckit_enter+=(--mount "$source:$target:x-create=auto,rbind${mode:+,$mode}")
@@ -19,8 +20,9 @@ hpckit_choose_runtime() {
     for mount in HPCKIT_RUN_KEPT $(compgen -e | grep -vxE '(LD_LIBRARY_)?PATH'); do hpckit_enter+=(--env "$mount"); done
     hpckit_enter+=("$hpckit_image")
   elif [[ $program ]]; then
-    hpckit_keep_image_mounted
-    hpckit_enter=(env "PATH=$hpckit_container_folder:$PATH" "$program" --silent exec --no-mount "home,cwd" --pwd /)
+    hpckit_enter=(env "PATH=$hpckit_container_folder:$PATH" "$program" --silent)
+    hpckit_keep_apptainer_mounted "$program"
+    hpckit_enter+=(exec --no-mount "home,cwd" --pwd /)
     if [[ $hpckit_has_gpus && -e /dev/kfd ]]; then hpckit_enter+=(--rocm); elif [[ $hpckit_has_gpus ]]; then hpckit_enter+=(--nv); fi
     for mount in "${mounts[@]}"; do
       IFS=: read -r source target mode <<<"${mount//\"/\"\"}"
@@ -35,12 +37,38 @@ hpckit_choose_runtime() {
   hpckit_enter+=(bash -c 'eval "$(echo "$HPCKIT_RUN_KEPT" | base64 -d)"; exec "$@"' hpckit)
 }
 
-# Slurm may send TERM to every process of a job. The program that serves the image would then end, and with it the save.
+# Slurm may send TERM to every process of a job. The programs that serve the image would then end, and with them the
+# save. So each one that is on the search path $1 gets a wrapper that ignores TERM.
 hpckit_keep_image_mounted() {
-  local program
-  program=$(type -P squashfuse_ll) || return 0
-  printf '#!/bin/bash\ntrap "" TERM\nexec %q "$@"\n' "$program" >"$hpckit_container_folder/squashfuse_ll"
-  chmod +x "$hpckit_container_folder/squashfuse_ll"
+  local name program
+  for name in squashfuse_ll squashfuse fuse-overlayfs; do
+    program=$(PATH=$1 type -P "$name") || continue
+    printf '#!/bin/bash\ntrap "" TERM\nexec %q "$@"\n' "$program" >"$hpckit_container_folder/$name"
+    chmod +x "$hpckit_container_folder/$name"
+  done
+}
+
+# Apptainer, which is $1, prefers its own copies of those programs to PATH. So it gets the site's settings with the
+# wrappers first in `binary path`. A setuid installation takes no other settings, and a comma would split the value.
+# shellcheck disable=SC2016 # Apptainer expands $PATH in that setting.
+hpckit_keep_apptainer_mounted() {
+  local facts own settings search
+  facts=$("$1" buildcfg 2>/dev/null) || true
+  own=$(sed -n 's/^LIBEXECDIR=//p' <<<"$facts")/apptainer/bin
+  settings=${APPTAINER_CONFIG_FILE:-$(sed -n 's/^APPTAINER_CONF_FILE=//p' <<<"$facts")}
+  if [[ $facts != *APPTAINER_SUID_INSTALL=0* || ! -r $settings || $hpckit_container_folder == *,* ]]; then
+    hpckit_keep_image_mounted "$PATH"
+    return
+  fi
+  search=$(sed -nE 's/^\s*binary path\s*=\s*//p' "$settings" | head -n 1)
+  search=${search:-'$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin'}
+  if [[ $search != *'$PATH:'* ]]; then search='$PATH:'$search; fi # Without it, the own copies always come first.
+  hpckit_keep_image_mounted "${search%%'$PATH:'*}$own:$PATH:${search#*'$PATH:'}"
+  {
+    sed -E '/^\s*binary path\s*=/d' "$settings"
+    printf '\nbinary path = %s\n' "$hpckit_container_folder:$search"
+  } >"$hpckit_container_folder/apptainer.conf"
+  hpckit_enter+=(--config "$hpckit_container_folder/apptainer.conf")
 }
 
 # Fills `mounts` with SOURCE:TARGET[:ro], each folder before those inside it. An empty folder takes the home's place.

@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from support import images, pyxis
 
@@ -142,6 +144,27 @@ def test_a_cancelled_program_can_still_read_its_image_and_save(boxed):
     boxed.logged(run, "ready")
     boxed.hpckit("cancel", run["id"])
     boxed.logged(run, "saved after SIGTERM")
+
+
+def test_the_image_outlasts_a_term_for_every_process(boxed, forge_tools):
+    """This Apptainer has its own squashfuse_ll, as the one from an RPM package has."""
+    boxed.sh(
+        f"mkdir -p ~/rpm/bin; cd ~/rpm; from={forge_tools}/env; cp $from/bin/apptainer bin; cp -r $from/libexec .; "
+        "ln -s $from/etc $from/var $from/lib .; ln -s $from/bin/squashfuse_ll libexec/apptainer/bin"
+    )
+    boxed.env["PATH"] = f"{boxed.home}/rpm/bin:{boxed.env['PATH']}"
+    boxed.write({"train.py": SAVES_ON_SIGNAL, "exp.yaml": "run: python train.py"})
+    run = boxed.submit("-p", "local")
+    boxed.logged(run, "ready")
+    scripts = [
+        p for p in psutil.process_iter(["cmdline"]) if f"{run['dir']}/hpckit-job.sh" in (p.info["cmdline"] or ())
+    ]
+    job = {*scripts, *(child for script in scripts for child in script.children(recursive=True))}
+    assert any(process.name() == "squashfuse_ll" for process in job if process.is_running())
+    for process in job:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert "saved after SIGTERM" in boxed.ended(run)["text"]
 
 
 def test_a_local_sweep_and_prepare_run_inside(boxed):
