@@ -164,6 +164,7 @@ class _Survey:
             used, name = self.code_used.get(folder, (folder.stat().st_mtime, folder.name))
             yield self._item("code", name, folder, _unshared_size(folder), used)
         yield from self._data()
+        yield from (self._folder("data", "the home of `prepare`", folder) for folder in sorted(root.glob("homes/*")))
         for key in env_cache.keys():  # noqa: SIM118
             if env := env_cache.describe(key):
                 yield self._item("env", env.source, env.prefix, env.size, env.last_used)

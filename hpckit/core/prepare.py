@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,8 +58,11 @@ def _prepare_clone(file: Path, overrides: Overrides, force: bool, progress: Prog
     """Return None if the experiment has no assets."""
     job, config = load_experiment(file, overrides, progress, as_rendered=True)
     experiment, source, problems = job.experiment, job.source, Problems()
+    checked = experiment
+    if experiment.container and not experiment.prepare:  # Only the job needs the mounts, and its node may have others.
+        checked = replace(experiment, container=experiment.container._replace(mounts=()))
     with problems.at(experiment.environment_origin):
-        environment_for(experiment).check(source.folder, job.site.modules_for(experiment))
+        environment_for(checked).check(source.folder, job.site.modules_for(experiment))
     problems.raise_if_any()
     if not (prepared := assets_file_for(experiment, source)):
         return None

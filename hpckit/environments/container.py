@@ -15,7 +15,7 @@ from hpckit.environments.project_copy import ProjectCopy
 from hpckit.environments.sources import this_platform
 from hpckit.errors import HpckitError, InputError
 from hpckit.spec.env_files import DOCKER
-from hpckit.spec.experiment import Experiment
+from hpckit.spec.experiment import VARIABLE, Experiment, resolve_path
 from hpckit.spec.pins import Pins
 from hpckit.spec.problems import BadValue
 from hpckit.util import processes
@@ -24,6 +24,7 @@ from hpckit.util.files import for_display, short_hash
 if TYPE_CHECKING:
     from hpckit.environments.build_context import BuildContext
 
+_SET_IN_A_JOB = ("SLURM", "HPCKIT_RUN_", "TMPDIR")
 _NO_RUNTIME = (
     "this machine has no Apptainer or Singularity, and its Slurm has no Pyxis, so no container can run. "
     "If your site has one as a module, list it under `modules`."
@@ -56,8 +57,13 @@ class Container(Environment):
         return []  # An image file is one of the inputs.
 
     def check(self, folder: Path, modules: Sequence[str]) -> None:
-        if self.must_build:  # The builder looks for the runtime.
-            return
+        if not self.must_build:  # Otherwise the builder looks for the runtime.
+            self._check_image(folder, modules)
+        if not self.experiment.after:  # An earlier run may make the folder.
+            for mount in self.spec.mounts:
+                _check_mount(mount, folder)
+
+    def _check_image(self, folder: Path, modules: Sequence[str]) -> None:
         path = self.existing_path(folder, bool(modules))
         if path and not os.path.exists(path):
             raise BadValue(f"there is no image {for_display(path)}. Pull it, or correct the path.")
@@ -157,6 +163,18 @@ class _ImagePuller(Builder):
         if not image.is_file():
             raise HpckitError(f"{self._program} reported success, but it has not written the image.")
         record_pins(prefix, self.pins(prefix.name))
+
+
+def _check_mount(mount: str, folder: Path) -> None:
+    names = [match[1] or match[2] for match in VARIABLE.finditer(mount)]
+    if any(name.startswith(_SET_IN_A_JOB) for name in names):
+        return
+    fix = "Correct `mounts`. If only the compute nodes have it, pass --no-check."
+    if unset := [name for name in names if not os.environ.get(name)]:
+        raise BadValue(f"the mount {mount} needs ${unset[0]}, which is not set here. {fix}")
+    source = resolve_path(mount.partition(":")[0], folder)
+    if not os.path.exists(source):
+        raise BadValue(f"there is no {for_display(source)} to mount. {fix}")
 
 
 def _variables_with(modules: Sequence[str]) -> Mapping[str, str]:

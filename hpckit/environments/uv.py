@@ -58,10 +58,9 @@ class UvLock(Venv):
             "group": project.get("dependency-groups", ()),
         }
         defaults = project.get("tool", {}).get("uv", {}).get("default-groups", ["dev"])
-        installed = {
-            "extra": self.spec.extras,
-            "group": [*self.spec.groups, *(known["group"] if defaults == "all" else defaults)],
-        }
+        if defaults == "all":
+            defaults = known["group"]
+        installed = {"extra": self.spec.extras, "group": defaults if self.spec.groups is None else self.spec.groups}
         for option in known:
             asked = re.findall(rf"--(?:only-)?{option}[ =]([\w.-]+)", options)
             asked += known[option] if f"--all-{option}s" in options else ()
@@ -79,7 +78,8 @@ class _UvBuilder(Builder):
         super().__init__(file, options)
         self._choices = [f"--package={spec.package}" if spec.package else "--all-packages"]
         self._choices += [f"--extra={name}" for name in sorted(spec.extras)]
-        self._choices += [f"--group={name}" for name in sorted(spec.groups)]
+        if spec.groups is not None:
+            self._choices += ["--no-default-groups", *(f"--group={name}" for name in sorted(spec.groups))]
         self._locked = file.read_text()
 
     def key_of_packages(self) -> str:

@@ -24,13 +24,15 @@ class EnvSpec(NamedTuple):
 
     value: str  # a name, a folder, a file or an image
     extras: tuple[str, ...] = ()  # of a uv project
-    groups: tuple[str, ...] = ()
+    groups: tuple[str, ...] | None = None  # None stands for the default groups
     environment: str = ""  # of a pixi project
     mounts: tuple[str, ...] = ()  # of a container, each as SOURCE[:TARGET[:ro]]
     package: str = ""  # the one member of a uv workspace to install
 
     def as_typed(self, key_of_value: str = "file") -> str | dict[str, Any]:
         options = {name: value for name, value in self._asdict().items() if value and name != "value"}
+        if self.groups == ():
+            options["groups"] = ()
         return {key_of_value: self.value, **options} if options else self.value
 
     def to_json(self) -> str | dict[str, Any]:
@@ -43,7 +45,8 @@ class EnvSpec(NamedTuple):
     def from_json(cls, stored: str | dict[str, Any]) -> "EnvSpec":
         if isinstance(stored, str):
             return cls(stored)
-        extras, groups, mounts = (tuple(stored.get(name, ())) for name in ("extras", "groups", "mounts"))
+        extras, mounts = (tuple(stored.get(name, ())) for name in ("extras", "mounts"))
+        groups = tuple(stored["groups"]) if "groups" in stored else None
         return cls(stored["value"], extras, groups, stored.get("environment", ""), mounts, stored.get("package", ""))
 
 
@@ -87,7 +90,8 @@ def venv_value(node: Node) -> EnvSpec:
         raise BadValue(f"{shown(value)} is a conda file. Write `conda: {value}`.")
     if options and not is_uv_lock(value):
         raise BadValue(f"`{next(iter(options))}` needs a uv.lock. In a requirements file, write `-e .[NAME]`.")
-    extras, groups = (values.words(options[name]) if name in options else () for name in ("extras", "groups"))
+    extras = values.words(options["extras"]) if "extras" in options else ()
+    groups = values.words(options["groups"]) if "groups" in options else None
     package = values.word(options["package"]) if "package" in options else ""
     return EnvSpec(_buildable(value), extras, groups, package=package)
 

@@ -26,8 +26,14 @@ hpckit_write_container_script() {
     hpckit_container_folder=$(mktemp -d)
     trap 'rm -rf "$hpckit_container_folder"' EXIT
   fi
-  mkdir -p "$hpckit_container_folder/home"
+  mkdir -p "$hpckit_container_folder"
   chmod 700 "$hpckit_container_folder" # Tools keep their tokens in a home.
+  if [[ $HPCKIT_RUN_DRAFT_HOME ]]; then # This is `prepare`, whose home is kept for the jobs.
+    ln -s "$HPCKIT_RUN_DRAFT_HOME" "$hpckit_container_folder/home"
+  elif [[ $HPCKIT_RUN_PREPARED_HOME && ! -e $hpckit_container_folder/home ]]; then
+    hpckit_copy_prepared_home
+  fi
+  mkdir -p "$hpckit_container_folder/home"
   if [[ $hpckit_launcher ]] && hpckit_needs_srun; then hpckit_host_starts_ranks=1; fi
   hpckit_choose_runtime
   {
@@ -36,6 +42,25 @@ hpckit_write_container_script() {
     for hpckit_name in $(compgen -A function hpckit_ | grep -vx hpckit_experiment); do declare -f "$hpckit_name"; done
     printf 'hpckit_experiment() {\n%s\n}\nhpckit_start_inside "$@"\n' "$(cat)"
   } >"$hpckit_container_folder/script.sh"
+}
+
+# The home starts with what `prepare` has written to its own. A file of more than 1 MB is a link, and is read-only.
+hpckit_copy_prepared_home() {
+  local draft
+  [[ -d $HPCKIT_RUN_PREPARED_HOME ]] || { echo "hpckit: the home of \`prepare\` is gone. Submit, or run hpckit prepare, again." >&2; exit 1; }
+  draft=$(mktemp -d "$hpckit_container_folder/home.XXXXXX")
+  cp -RPs "$HPCKIT_RUN_PREPARED_HOME/." "$draft"
+  (cd "$HPCKIT_RUN_PREPARED_HOME" && find . ! -type d -size -1025k -print0 | xargs -0r cp -Pp --remove-destination --parents -t "$draft")
+  mv -T "$draft" "$hpckit_container_folder/home"
+}
+
+# Of the paths in the home on its standard input, prints those that are not as `prepare` left them.
+hpckit_without_prepared_files() {
+  local path original
+  while IFS= read -rd '' path; do
+    original=$HPCKIT_RUN_PREPARED_HOME/$path
+    if [[ ! $HPCKIT_RUN_PREPARED_HOME || $path -nt $original || $path -ot $original ]]; then printf '%s\0' "$path"; fi
+  done
 }
 
 # Runs the function $1 of the container's script, on this node.
@@ -70,7 +95,7 @@ hpckit_run_container() {
   if [[ $hpckit_server ]]; then kill -- "-$hpckit_server" 2>/dev/null; fi
   # What the program has written in its home is an output. Hidden files are caches and tokens.
   # shellcheck disable=SC2016 # The inner bash expands these.
-  (cd "$hpckit_container_folder/home" && find . -path './.*' -prune -o -type f -size +0 -print0 |
+  (cd "$hpckit_container_folder/home" && find . -path './.*' -prune -o -type f -size +0 -print0 | hpckit_without_prepared_files |
     xargs -0r bash -c 'mkdir -p "$0" && { cp -plf --parents -t "$0" "$@" || cp -pf --parents -t "$0" "$@"; }' "$HPCKIT_RUN_DIR/home")
   exit "$hpckit_result"
 }

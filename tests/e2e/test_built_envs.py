@@ -252,6 +252,19 @@ def test_a_damaged_env_is_found_and_built_again_beside_the_one_in_use(local, ser
     assert local.show(local.completed(*local.json("rerun", "--resume", held["id"])))["env"] == second
 
 
+def test_uvs_default_groups_can_be_left_out(local, server):
+    with_uv_lock(local, server)
+    project = '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny"]\n[dependency-groups]\ndev = ["other"]'
+    local.write({"pyproject.toml": project})
+    local.call("uv", "lock", "--python", sys.executable, env={"UV_DEFAULT_INDEX": f"{server.mirror}/simple"})
+    for venv, has_it in (("uv.lock", True), ("{file: uv.lock, groups: []}", False)):
+        local.write({"exp.yaml": f"venv: {venv}\nrun: ls $VIRTUAL_ENV/lib/*/site-packages"})
+        run = local.finish()
+        assert ("other.py" in run["text"]) == has_it
+    local.hpckit("gc", "-y", "--older-than", "0")
+    assert local.completed(*local.json("rerun"))["text"] == run["text"]
+
+
 def test_a_uv_lock_from_pypi_is_installed_through_the_mirror(local, server):
     lock = with_uv_lock(local, server)
     layout = f"{server.url}/unreachable/packages/aa/bb/{'c' * 60}/tiny"

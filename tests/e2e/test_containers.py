@@ -183,6 +183,20 @@ def test_a_local_sweep_and_prepare_run_inside(boxed):
     assert boxed.hpckit("env", "shell", "--", "ls", "/etc/in-the-image", "made.txt").stdout.count("\n") == 2
 
 
+def test_a_job_starts_with_the_home_that_prepare_left(boxed):
+    prepare = "mkdir ~/.cache; seq $n >~/.cache/large; echo $n >~/small; echo old >~/own"
+    run = "tail -n 1 ~/.cache/large; cat ~/small ~/own; echo new >~/own; ! (: >>~/.cache/large) 2>/dev/null"
+    boxed.write({"exp.yaml": f"partition: local\nvars: {{n: 300000}}\nprepare: {prepare}\nrun: '{run}'"})
+    held = boxed.submit("--hold")
+    boxed.hpckit("prepare", "-s", "n=1")
+    boxed.hpckit("gc", "-y", "--older-than", "0")
+    first = boxed.release(held)
+    assert first["text"] == boxed.completed(*boxed.json("rerun"))["text"] == "300000\n300000\nold\n"
+    assert os.listdir(f"{first['dir']}/home") == ["own"]
+    boxed.sh(f"rm {boxed.storage}/homes/*/small")
+    assert "gone or damaged" in boxed.refused("rerun")
+
+
 def test_a_committed_script_runs_inside(boxed, colleague, forge_tools):
     boxed.write({"sets/x": "linked\n"}, boxed.home)
     boxed.write({"exp.yaml": f"vars: {{lr: 1}}\nrun: '{INSIDE}; echo $lr; cat data/x; touch out'"})
@@ -257,6 +271,8 @@ def test_an_image_file_that_changes_stops_a_waiting_job(local, forge_tools):
         ("container: ubuntu:22.04", "Write docker://ubuntu:22.04"),
         ("container: docker://ada:s3cret@example.org/a", "with no login"),
         ("container: {image: a.sif, mounts: [data]}", "Write full paths"),
+        ("container: {image: docker://ubuntu, mounts: ['/no/such:/data']}", "there is no /no/such to mount"),
+        ("container: {image: docker://ubuntu, mounts: [$SLURM_TMPDIR/a, $UNSET/b]}", "needs $UNSET"),
         ("container: a.sif\nconda: ml", "cannot be used together"),
         ("container: a.sif\nsetup: srun hostname", "launcher: srun"),
         ("container: a.sif\nbuild: make", "run the command once by hand"),

@@ -3,6 +3,7 @@
 They are made before the job is queued, because a compute node may have no internet.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from hpckit.backends.request import JobRequest
 from hpckit.core.submit.build_options import build_options, cache_variables
 from hpckit.core.submit.datasets import configurations, provide_tables, tables_folder
 from hpckit.core.submit.prepare_command import prepare_lock, read_stamp, run_prepare
+from hpckit.environments import prepared_home
 from hpckit.environments.builder import Builder, BuildOptions
 from hpckit.environments.cache import EnvCache, is_same_recipe
 from hpckit.environments.pins import has_pins
@@ -30,7 +32,7 @@ from hpckit.spec.project import Source
 from hpckit.spec.repos import MODELSCOPE, Repo
 from hpckit.spec.secrets import HUB_TOKENS, optional_secrets
 from hpckit.spec.units import describe_bytes, listed
-from hpckit.util.files import for_display
+from hpckit.util.files import for_display, mark_used
 from hpckit.util.permissions import make_private_folder
 from hpckit.util.progress import Progress
 
@@ -84,6 +86,7 @@ class AssetMaker:
             return
         with prepare_lock(self.request, self.progress):
             self._prepare(assets, force)
+            self._add_home(assets, read_stamp(self.request).home)
             yield assets
 
     def prepared_paths(self) -> list[str]:
@@ -112,7 +115,17 @@ class AssetMaker:
         assets = self._link_for_job(key)
         if pins:
             assets["pins"] = pins
+        home = earlier["variables"].get(prepared_home.VARIABLE, "") if earlier else ""
+        if home and not prepared_home.is_whole(home):
+            raise InputError(f"What `prepare` wrote to the home of {run.label} is gone or damaged. Submit a new run.")
+        self._add_home(assets, home)
         return assets
+
+    def _add_home(self, assets: Assets, home: str) -> None:
+        if home:
+            mark_used(Path(home))
+            assets["variables"][prepared_home.VARIABLE] = home
+            assets["folders"].append(os.path.relpath(home, self.config.storage))
 
     def _is_intact(self, run: Run, key: str, pins: list[str]) -> bool:
         """An env that was built after the run has only the name of the run's own, which `gc` has removed."""

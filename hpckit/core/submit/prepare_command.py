@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 from hpckit.backends.request import JobRequest
 from hpckit.core.submit.job_shell import run_in_environment
+from hpckit.environments.prepared_home import draft_home, is_whole, keep_home
 from hpckit.errors import HpckitError, InputError
 from hpckit.script.prepared import FOLDER, AssetPaths, scripts_of_prepare, variables_of_prepare
 from hpckit.script.quoting import word
@@ -46,6 +47,7 @@ class Stamp:
     files: dict[str, list[Any]] = field(default_factory=dict)  # the state of each file that it read or made
     listings: dict[str, str] = field(default_factory=dict)  # a hash of the names that a folder or a pattern gave
     variables: list[str] = field(default_factory=list)  # the variables that its code names
+    home: str = ""  # the full path of what it wrote to its container's home
 
 
 def own_folder(request: JobRequest) -> Path:
@@ -90,20 +92,31 @@ def run_prepare(
     """Run `prepare`, unless nothing that it depends on has changed. The caller must hold `prepare_lock`."""
     experiment, project = request.experiment, request.source.project
     stamp = read_stamp(request)
-    if not force and stamp.settings == _settings(request, commits, stamp) and _is_current(request, stamp):
+    is_in_this_storage = not stamp.home or Path(stamp.home).is_relative_to(storage)
+    if (
+        not force
+        and is_in_this_storage
+        and stamp.settings == _settings(request, commits, stamp)
+        and _is_current(request, stamp)
+    ):
         progress.step("data", "`prepare` has run before")
         return
     # If it fails half way, it must run again, and what it made earlier must still be known.
     write_atomically(_stamp_file(request), json.dumps(asdict(Stamp(made=stamp.made))))
     progress.step("data", f"running `prepare`: {str(experiment.prepare).splitlines()[0]}")
     before = _file_states(project, storage)
-    with tempfile.NamedTemporaryFile("r") as trace:
+    with (
+        tempfile.NamedTemporaryFile("r") as trace,
+        draft_home(storage) if experiment.container else nullcontext() as draft,
+    ):
         tracing = f"export HPCKIT_RUN_TRACE={word(trace.name)} HPCKIT_RUN_TRACED={word(str(project))}"
         tracing += f" PYTHONPATH={word(str(runtime_folder(storage, create=True)))}${{PYTHONPATH:+:$PYTHONPATH}}"
-        code = run_in_environment(
-            request, find_paths(), f"{tracing}\n{experiment.prepare}", secrets, progress.output
-        ).code
+        paths = find_paths()
+        if draft:
+            paths = paths._replace(variables={**paths.variables, "HPCKIT_RUN_DRAFT_HOME": str(draft)})
+        code = run_in_environment(request, paths, f"{tracing}\n{experiment.prepare}", secrets, progress.output).code
         traced = [json.loads(line) for line in trace]
+        home = keep_home(draft) if draft and not code else ""
     after = _file_states(project, storage)
     program = Program(request.source, after.keys(), str(experiment.prepare), variable_values(experiment))
     changed = {path for path, state in after.items() if before.get(path) != state}
@@ -119,6 +132,7 @@ def run_prepare(
     # A file that changes at each run is one that `prepare` patches itself.
     edited_code = sorted(path for path in edited if path.endswith(_CODE) and path not in stamp.made)
     stamp = _new_stamp(request, program, sorted(made), traced)
+    stamp.home = home
     if not edited:  # Otherwise it may have read them as they were before, so the stamp stays invalid.
         stamp.settings = _settings(request, commits, stamp)
     elif not edited_code:
@@ -148,7 +162,10 @@ def _settings(request: JobRequest, commits: list[str], stamp: Stamp) -> str:
     given = {**variables.used_variables(os.environ, stamp.variables), **experiment.vars, **experiment.env}
     named = {name: given[name] for name in stamp.variables if name in given and not has_secret_name(name)}
     named = {name: value for name, value in named.items() if name not in experiment.secrets}
-    return short_hash(json.dumps([scripts, commits, variables_of_prepare(experiment, source), named], sort_keys=True))
+    settings = [scripts, commits, variables_of_prepare(experiment, source), named]
+    if experiment.container:  # It has another home than the host.
+        settings.append("container")
+    return short_hash(json.dumps(settings, sort_keys=True))
 
 
 def _is_current(request: JobRequest, stamp: Stamp) -> bool:
@@ -157,6 +174,7 @@ def _is_current(request: JobRequest, stamp: Stamp) -> bool:
         all(_exists(path, request.source.folder) for path in request.experiment.inputs or ())
         and all(matches_state(str(project / path), state) for path, state in stamp.files.items())
         and all(_listing_hash(project, pattern) == known for pattern, known in stamp.listings.items())
+        and (not stamp.home or is_whole(stamp.home))
     )
 
 
