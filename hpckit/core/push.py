@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from hpckit.core.run_info import describe_code, push_state
 from hpckit.errors import InputError, in_words
+from hpckit.results.archives import Unreadable
 from hpckit.results.credentials import Credentials, find_credentials
 from hpckit.results.files import (
     ResultFile,
@@ -176,6 +177,8 @@ def _push(
                     clean.append(scanned)
                 else:
                     left_out[item.path] = "it holds a secret"
+            except Unreadable as error:
+                left_out[item.path] = f"it cannot be searched for secrets, as {error}. Pack it with gzip or zip"
             except (FileNotFoundError, PermissionError) as error:
                 left_out[item.path] = describe_read_error(error)
         left_out = {path: scanner.mask_text(reason) for path, reason in left_out.items()}  # it may quote a link

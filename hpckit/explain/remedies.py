@@ -32,6 +32,8 @@ _UNRELATED_TO_THE_ENV = (
     Cause.NODE_FAULT,
     Cause.NO_GPU,
 )
+_UV_DOWNLOAD = r"Failed to (fetch: |download `)|python-build-standalone"
+_PACKAGE_DOWNLOAD = rf"{_UV_DOWNLOAD}|/simple/|\.whl\b|repodata\.json"
 
 
 class Remedy(NamedTuple):
@@ -49,6 +51,7 @@ def remedy(subject: Subject, failure: Failure) -> Remedy:
         or _damaged_env(subject, failure)
         or _no_gpu(subject, failure)
         or _no_module(subject, failure)
+        or _packages_offline(subject, failure)
         or _known_error(subject, failure)
         or _unknown_error(subject, failure)
     )
@@ -224,6 +227,24 @@ def _no_module(subject: Subject, failure: Failure) -> Remedy | None:
         )
     advice = f"module spider {shlex.quote(name.partition('/')[0])}"
     return Remedy(failure.cause, f"there is no environment module {name}.", advice)
+
+
+def _packages_offline(subject: Subject, failure: Failure) -> Remedy | None:
+    run, log = subject.run, "\n".join(failure.lines)
+    if failure.cause != Cause.OFFLINE or not re.search(_PACKAGE_DOWNLOAD, log):
+        return None
+    if not run or run.batch:
+        fix = "install them on this machine first, and set UV_NO_SYNC=1 for `uv run`"
+    elif not run.supports(Feature.SHARED_STORAGE):
+        return None
+    elif place := environment_for(run.experiment).where_to_add_packages:
+        fix = f"remove the command that installs them, and add them to {place}"
+    elif re.search(_UV_DOWNLOAD, log) and (run.source.folder / "pyproject.toml").exists():
+        fix = "run `uv lock`, write `venv: uv.lock` so that the env is built before the job, and remove any `uv sync`"
+    else:
+        fix = "remove the command that installs them, and name their file under `conda` or `venv`"
+    problem = "it tried to install packages, but the node could not reach the internet."
+    return Remedy(Cause.OFFLINE, problem, f"{fix}, then: {subject.submit_command()}")
 
 
 def _is_run_by_sh(subject: Subject) -> bool:

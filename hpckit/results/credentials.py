@@ -37,6 +37,10 @@ def find_credentials(
             continue
         elif (name, value) in dotenv or is_secret(name, value, Place.RECORD):
             entries.add((name, value))
+    # A short secret would match by chance, unless it follows its name.
+    entries |= {
+        (name, value) for name, value in used.items() if value in values and 0 < len(value) < MIN_SEARCHED_LENGTH
+    }
     names_without_a_value = set(dotenv_names) - settings.keys() - {name for name, _ in dotenv}
     entries |= {(name, None) for name in names_without_a_value}
     return Credentials({value for value in values if len(value) >= MIN_SEARCHED_LENGTH}, entries)

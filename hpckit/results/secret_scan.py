@@ -54,7 +54,7 @@ class SecretScanner:
         self._overlap = 300 + max(lengths, default=0)
 
     def digest(self, name: str, path: Path) -> str | None:
-        """Returns the file's SHA-256, or None if it holds a secret. It also searches inside archives."""
+        """Returns the file's SHA-256, or None if it holds a secret. An archive in it may raise Unreadable."""
         if _KEY_FILE.fullmatch(os.path.basename(name)):
             return None
         digest = hashlib.sha256()

@@ -47,6 +47,13 @@ def test_a_download_on_an_offline_node(slurm):
     assert slurm.json("why")["cause"] == "offline"
 
 
+def test_uv_sync_on_an_offline_node(slurm):
+    slurm.write({"pyproject.toml": '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny"]'})
+    command = "UV_HTTP_RETRIES=0 uv sync --default-index http://hub.invalid/simple"
+    slurm.hpckit("submit", "--wait", "--", command, code=1)
+    assert "write `venv: uv.lock`" in slurm.json("why")["advice"]
+
+
 def test_the_command_to_submit_again_keeps_the_flags(local):
     local.write({"exp.yaml": "run: python3 -c '1/0'\nvars: {lr: 1}"})
     local.hpckit("submit", "--wait", "-s", "lr=a b", "--time", "5m", code=1)

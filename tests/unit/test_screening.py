@@ -5,14 +5,22 @@ import gzip
 import io
 import lzma
 import random
+import sys
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
+from hpckit.results.archives import Unreadable
 from hpckit.results.credentials import find_credentials
 from hpckit.results.secret_scan import SecretScanner
 from hpckit.spec.experiment import Experiment
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 KEY = "q7Zk2PmX9vLw4RtB"
 
@@ -122,6 +130,12 @@ PACKINGS = {
     "bz2": bz2.compress,
     "xz": lzma.compress,
     "zip": zipped,
+    "zstd": zstd.compress,
+    "tar.zst in two frames": lambda data: zstd.compress(tarred(data)[:5000]) + zstd.compress(tarred(data)[5000:]),
+    "pzstd": lambda data: b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd.compress(data),
+    "zlib": zlib.compress,
+    "lzma": lambda data: lzma.compress(data, lzma.FORMAT_ALONE),
+    "gz of what starts like zlib": lambda data: gzip.compress(b"x^2" + data),
     "cut gz": lambda data: gzip.compress(data)[:-200],
     "gz in tar.gz": lambda data: gzip.compress(tarred(gzip.compress(data))),
     "zip in tar.gz": lambda data: gzip.compress(tarred(zipped(data))),
@@ -133,10 +147,29 @@ PACKINGS = {
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_archives_are_looked_into(holds, packing):
     before, after = bytes(9000) + b"the key " * 50, random.Random(0).randbytes(1000)
-    assert holds(PACKINGS[packing](before + KEY.encode() + after), declared={"A": KEY})
+    if "zst" in packing:  # zstd keeps random bytes as they are, and the key with them.
+        after = bytes(random.Random(0).choices(b"abcdefgh", k=5000))
+    packed = PACKINGS[packing](before + KEY.encode() + after)
+    assert KEY.encode() not in packed
+    assert holds(packed, declared={"A": KEY})
     assert not holds(PACKINGS[packing](before + after), declared={"A": KEY})
 
 
-@pytest.mark.parametrize("start", [b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"PK\x03\x04", bytes(257) + b"ustar"])
+@pytest.mark.parametrize(
+    "content", [b"7z\xbc\xaf\x27\x1c", gzip.compress(tarred(b"\x04\x22\x4d\x18 lz4"), mtime=0)], ids=["7z", "lz4"]
+)
+def test_an_archive_that_cannot_be_searched_is_not_called_clean(holds, content):
+    with pytest.raises(Unreadable):
+        holds(content)
+
+
+def test_a_short_secret_is_found_after_its_name(holds):
+    assert holds("DB_PW=hunter2", declared={"DB_PW": "hunter2"})
+    assert not holds("the player hunter2", declared={"DB_PW": "hunter2"})
+
+
+@pytest.mark.parametrize(
+    "start", [b"\x28\xb5\x2f\xfd", b"x^", b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"PK\x03\x04", bytes(257) + b"ustar"]
+)
 def test_what_only_starts_like_an_archive_is_pushed(holds, start):
     assert not holds(start + random.Random(0).randbytes(2000))
