@@ -8,6 +8,7 @@ import select
 import struct
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 _OPENED, _QUEUE_OVERFLOW, _IS_FOLDER = 0x20, 0x4000, 0x40000000  # from inotify(7)
@@ -15,9 +16,9 @@ _EVENT = struct.Struct("iIII")
 
 
 class OpenedFiles:
-    """Watches the folders that are under `root` now, until `stop` is called."""
+    """Watches the folders that are under `root` now, or only the given ones, until `stop` is called."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, folders: Iterable[Path] | None = None) -> None:
         import ctypes
 
         self._folders: dict[int, str] = {}
@@ -29,7 +30,9 @@ class OpenedFiles:
         self._is_complete = self._descriptor >= 0
         if not self._is_complete:
             return
-        for folder, _, _ in os.walk(root):
+        if folders is None:
+            folders = (Path(folder) for folder, _, _ in os.walk(root))
+        for folder in folders:
             watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED)
             self._folders[watch] = os.path.relpath(folder, root)
             self._is_complete &= watch >= 0

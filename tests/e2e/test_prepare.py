@@ -90,6 +90,7 @@ def test_submits_at_once_each_get_their_own_data(local):
     [
         ("cat raw/a.txt", "echo two >raw/a.txt"),
         ("cat raw/*.txt", "echo two >raw/b.txt"),
+        ("xargs cat <list", "echo two >raw/a.txt"),
         ("python3 make.py", "echo two >raw/a.txt"),
         ("python3 make.py", "echo two >raw/b.txt"),
         ("python3 make.py", "echo 'END = \"two\"' >helper.py"),
@@ -102,6 +103,7 @@ def test_it_runs_again_when_what_it_reads_changes(local, command, edit):
     )
     local.write({"exp.yaml": f"prepare: mkdir -p data; {command} >data/t.txt\nrun: cat data/t.txt"})
     local.write({"raw/a.txt": "one\n", "make.py": program, "helper.py": "END = ''", "train.py": ""})
+    local.write({"list": "raw/a.txt"})
     assert "two" not in local.finish()["text"]
     local.sh("echo edited >train.py; touch raw/a.txt data/t.txt new.py")
     assert "`prepare` has run before" in local.hpckit("submit", "--wait").stderr

@@ -14,6 +14,7 @@ from typing import Any
 
 from hpckit.backends.request import JobRequest
 from hpckit.core.submit.job_shell import run_in_environment
+from hpckit.environments.opened_files import OpenedFiles
 from hpckit.environments.prepared_home import draft_home, is_whole, keep_home
 from hpckit.errors import HpckitError, InputError
 from hpckit.script.prepared import FOLDER, AssetPaths, scripts_of_prepare, variables_of_prepare
@@ -114,7 +115,11 @@ def run_prepare(
         paths = find_paths()
         if draft:
             paths = paths._replace(variables={**paths.variables, "HPCKIT_RUN_DRAFT_HOME": str(draft)})
-        code = run_in_environment(request, paths, f"{tracing}\n{experiment.prepare}", secrets, progress.output).code
+        watch = OpenedFiles(project, {(project / path).parent for path in before})
+        try:
+            code = run_in_environment(request, paths, f"{tracing}\n{experiment.prepare}", secrets, progress.output).code
+        finally:
+            opened = watch.stop() or set()
         traced = [json.loads(line) for line in trace]
         home = keep_home(draft) if draft and not code else ""
     after = _file_states(project, storage)
@@ -131,6 +136,8 @@ def run_prepare(
         raise HpckitError(f"{where}: {text}" if where else text)
     # A file that changes at each run is one that `prepare` patches itself.
     edited_code = sorted(path for path in edited if path.endswith(_CODE) and path not in stamp.made)
+    # The watch also sees other programs, such as an editor. Python's own trace is exact, and has the .py files.
+    traced += sorted(path for path in opened.intersection(before) - changed if not path.endswith(".py"))
     stamp = _new_stamp(request, program, sorted(made), traced)
     stamp.home = home
     if not edited:  # Otherwise it may have read them as they were before, so the stamp stays invalid.
@@ -201,7 +208,7 @@ def _file_states(project: Path, storage: Path) -> dict[str, tuple[int, int, int]
 
 
 def _new_stamp(request: JobRequest, program: Program, made: list[str], traced: list[str]) -> Stamp:
-    """A file counts as read if Python opened it, or if the commands or the code name it."""
+    """A file counts as read if it was opened, or if the commands or the code name it."""
     source = request.source
     read, patterns = sorted(program.named_files), []
     for words in program.commands:
