@@ -108,7 +108,8 @@ def test_ordinary_words_drop_nothing_and_a_dotenv_value_is_found(here, server):
     assert on_the_hub(server)["work/last.ckpt"] == b"\0val_loss <|endoftext|> resnet50"
     assert on_the_hub(server)["work/metrics.csv"] == b"step,val_loss\n"
     here.write({"env.json": '{"DB": "a-private-value"}', "notes.gz": gzip.compress(TOKEN.encode())}, workdir)
-    assert here.json("results", "push", code=1)["left_out"] == ["work/env.json", "work/notes.gz"]
+    here.write({"packed.7z": b"7z\xbc\xaf\x27\x1c"}, workdir)
+    assert here.json("results", "push", code=1)["left_out"] == ["work/env.json", "work/notes.gz", "work/packed.7z"]
 
 
 def test_a_push_that_omits_a_file_is_incomplete_everywhere_until_it_is_mended(here, elsewhere, server):
