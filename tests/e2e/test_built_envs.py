@@ -3,6 +3,8 @@
 Most tests take small packages from a mirror on loopback that wants a password. The rest use conda-forge and PyPI.
 """
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -66,6 +68,20 @@ def test_a_queued_job_and_a_rerun_keep_their_env(local, server, conda_tools):
     first = local.show(held)["env"]
     local.sh(f"chmod -R u+w {first}; rm {first}/bin/greet")
     assert local.completed(*local.json("rerun", held["id"]))["text"].startswith("one")
+
+
+@pytest.mark.parametrize("tool", ["conda", "micromamba"])
+def test_an_edit_reaches_neither_a_later_job_nor_another_env(local, server, conda_tools, tool):
+    with_mirror(local, server, conda_tools[tool])
+    script = "#!/bin/sh\necho one"
+    entry = {"_path": "bin/greet", "path_type": "hardlink", "size_in_bytes": len(script)}
+    paths = {"paths_version": 1, "paths": [entry | {"sha256": hashlib.sha256(script.encode()).hexdigest()}]}
+    server.add_conda_package("greet", "2", {"bin/greet": script, "info/paths.json": json.dumps(paths)})
+    first = local.hpckit("env", "build").stdout.strip()
+    local.sh(f"chmod u+w {first}/bin/greet; printf '#!/bin/sh\\necho eno' >{first}/bin/greet")
+    assert ", to be built" in local.hpckit("submit", "--dry-run").stderr
+    local.write({"other.yml": ENVIRONMENT + "variables: {A: b}"})
+    assert local.hpckit("env", "shell", "other.yml", "--", "greet").stdout == "one\n"
 
 
 def test_projects_share_an_env_and_a_lock_alone_builds_it(local, server, conda_tools):
@@ -234,6 +250,19 @@ def test_a_damaged_env_is_found_and_built_again_beside_the_one_in_use(local, ser
     assert (first / "in-use").exists()
     assert local.show(local.finish())["env"] == second
     assert local.show(local.completed(*local.json("rerun", "--resume", held["id"])))["env"] == second
+
+
+def test_uvs_default_groups_can_be_left_out(local, server):
+    with_uv_lock(local, server)
+    project = '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny"]\n[dependency-groups]\ndev = ["other"]'
+    local.write({"pyproject.toml": project})
+    local.call("uv", "lock", "--python", sys.executable, env={"UV_DEFAULT_INDEX": f"{server.mirror}/simple"})
+    for venv, has_it in (("uv.lock", True), ("{file: uv.lock, groups: []}", False)):
+        local.write({"exp.yaml": f"venv: {venv}\nrun: ls $VIRTUAL_ENV/lib/*/site-packages"})
+        run = local.finish()
+        assert ("other.py" in run["text"]) == has_it
+    local.hpckit("gc", "-y", "--older-than", "0")
+    assert local.completed(*local.json("rerun"))["text"] == run["text"]
 
 
 def test_a_uv_lock_from_pypi_is_installed_through_the_mirror(local, server):

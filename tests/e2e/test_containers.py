@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from support import images, pyxis
 
@@ -144,6 +146,27 @@ def test_a_cancelled_program_can_still_read_its_image_and_save(boxed):
     boxed.logged(run, "saved after SIGTERM")
 
 
+def test_the_image_outlasts_a_term_for_every_process(boxed, forge_tools):
+    """This Apptainer has its own squashfuse_ll, as the one from an RPM package has."""
+    boxed.sh(
+        f"mkdir -p ~/rpm/bin; cd ~/rpm; from={forge_tools}/env; cp $from/bin/apptainer bin; cp -r $from/libexec .; "
+        "ln -s $from/etc $from/var $from/lib .; ln -s $from/bin/squashfuse_ll libexec/apptainer/bin"
+    )
+    boxed.env["PATH"] = f"{boxed.home}/rpm/bin:{boxed.env['PATH']}"
+    boxed.write({"train.py": SAVES_ON_SIGNAL, "exp.yaml": "run: python train.py"})
+    run = boxed.submit("-p", "local")
+    boxed.logged(run, "ready")
+    scripts = [
+        p for p in psutil.process_iter(["cmdline"]) if f"{run['dir']}/hpckit-job.sh" in (p.info["cmdline"] or ())
+    ]
+    job = {*scripts, *(child for script in scripts for child in script.children(recursive=True))}
+    assert any(process.name() == "squashfuse_ll" for process in job if process.is_running())
+    for process in job:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert "saved after SIGTERM" in boxed.ended(run)["text"]
+
+
 def test_a_local_sweep_and_prepare_run_inside(boxed):
     boxed.write(
         {
@@ -158,6 +181,20 @@ def test_a_local_sweep_and_prepare_run_inside(boxed):
     (sweep,) = boxed.json("wait", boxed.submit()["id"])
     assert [boxed.hpckit("logs", f"{sweep['id']}.{n}").stdout for n in (0, 1)] == ["1 made\n", "2 made\n"]
     assert boxed.hpckit("env", "shell", "--", "ls", "/etc/in-the-image", "made.txt").stdout.count("\n") == 2
+
+
+def test_a_job_starts_with_the_home_that_prepare_left(boxed):
+    prepare = "mkdir ~/.cache; seq $n >~/.cache/large; echo $n >~/small; echo old >~/own"
+    run = "tail -n 1 ~/.cache/large; cat ~/small ~/own; echo new >~/own; ! (: >>~/.cache/large) 2>/dev/null"
+    boxed.write({"exp.yaml": f"partition: local\nvars: {{n: 300000}}\nprepare: {prepare}\nrun: '{run}'"})
+    held = boxed.submit("--hold")
+    boxed.hpckit("prepare", "-s", "n=1")
+    boxed.hpckit("gc", "-y", "--older-than", "0")
+    first = boxed.release(held)
+    assert first["text"] == boxed.completed(*boxed.json("rerun"))["text"] == "300000\n300000\nold\n"
+    assert os.listdir(f"{first['dir']}/home") == ["own"]
+    boxed.sh(f"rm {boxed.storage}/homes/*/small")
+    assert "gone or damaged" in boxed.refused("rerun")
 
 
 def test_a_committed_script_runs_inside(boxed, colleague, forge_tools):
@@ -234,6 +271,8 @@ def test_an_image_file_that_changes_stops_a_waiting_job(local, forge_tools):
         ("container: ubuntu:22.04", "Write docker://ubuntu:22.04"),
         ("container: docker://ada:s3cret@example.org/a", "with no login"),
         ("container: {image: a.sif, mounts: [data]}", "Write full paths"),
+        ("container: {image: docker://ubuntu, mounts: ['/no/such:/data']}", "there is no /no/such to mount"),
+        ("container: {image: docker://ubuntu, mounts: [$SLURM_TMPDIR/a, $UNSET/b]}", "needs $UNSET"),
         ("container: a.sif\nconda: ml", "cannot be used together"),
         ("container: a.sif\nsetup: srun hostname", "launcher: srun"),
         ("container: a.sif\nbuild: make", "run the command once by hand"),

@@ -90,6 +90,7 @@ def test_submits_at_once_each_get_their_own_data(local):
     [
         ("cat raw/a.txt", "echo two >raw/a.txt"),
         ("cat raw/*.txt", "echo two >raw/b.txt"),
+        ("xargs cat <list", "echo two >raw/a.txt"),
         ("python3 make.py", "echo two >raw/a.txt"),
         ("python3 make.py", "echo two >raw/b.txt"),
         ("python3 make.py", "echo 'END = \"two\"' >helper.py"),
@@ -102,6 +103,7 @@ def test_it_runs_again_when_what_it_reads_changes(local, command, edit):
     )
     local.write({"exp.yaml": f"prepare: mkdir -p data; {command} >data/t.txt\nrun: cat data/t.txt"})
     local.write({"raw/a.txt": "one\n", "make.py": program, "helper.py": "END = ''", "train.py": ""})
+    local.write({"list": "raw/a.txt"})
     assert "two" not in local.finish()["text"]
     local.sh("echo edited >train.py; touch raw/a.txt data/t.txt new.py")
     assert "`prepare` has run before" in local.hpckit("submit", "--wait").stderr
@@ -123,6 +125,14 @@ def test_what_others_change_while_it_runs_is_not_taken_for_its_work(local):
     local.write({"exp.yaml": f"prepare: {prepare}\nrun: mkdir -p out; ls out; cat data/t.txt; touch out/last.pt"})
     assert [local.finish()["text"] for _ in range(2)] == ["v1\n", "v2\n"]
     assert "has run before" in local.hpckit("submit", "--wait").stderr
+
+
+def test_a_job_does_not_get_newer_code_than_its_data_was_made_with(local):
+    local.write({"meanwhile": "echo 'WORD = 22' >words.py; : >~/meanwhile"}, local.home)
+    local.write({"words.py": "WORD = 1", "get.py": "import words; print(words.WORD)"})
+    local.write({"exp.yaml": "prepare: python get.py >made; bash ~/meanwhile\nrun: cat made; python get.py"})
+    assert "words.py changed while `prepare` ran" in local.refused("submit")
+    assert local.finish()["text"] == "22\n22\n"
 
 
 def test_it_runs_again_after_a_change_to_a_file_that_compiled_code_reads(local):

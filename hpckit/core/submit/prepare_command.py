@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,9 @@ from typing import Any
 
 from hpckit.backends.request import JobRequest
 from hpckit.core.submit.job_shell import run_in_environment
-from hpckit.errors import HpckitError
+from hpckit.environments.opened_files import OpenedFiles
+from hpckit.environments.prepared_home import draft_home, is_whole, keep_home
+from hpckit.errors import HpckitError, InputError
 from hpckit.script.prepared import FOLDER, AssetPaths, scripts_of_prepare, variables_of_prepare
 from hpckit.script.quoting import word
 from hpckit.snapshot import variables
@@ -33,6 +35,7 @@ from hpckit.util.files import read_json, short_hash, write_atomically
 from hpckit.util.progress import Progress
 
 _MOST_READ = 2000  # files that are watched for a change
+_CODE = (".py", ".sh", ".yaml", ".yml", ".toml")
 _NOT_READING = ("cd", "pushd", "mkdir", "echo", "printf", "rm", "touch")
 
 
@@ -45,6 +48,7 @@ class Stamp:
     files: dict[str, list[Any]] = field(default_factory=dict)  # the state of each file that it read or made
     listings: dict[str, str] = field(default_factory=dict)  # a hash of the names that a folder or a pattern gave
     variables: list[str] = field(default_factory=list)  # the variables that its code names
+    home: str = ""  # the full path of what it wrote to its container's home
 
 
 def own_folder(request: JobRequest) -> Path:
@@ -89,20 +93,35 @@ def run_prepare(
     """Run `prepare`, unless nothing that it depends on has changed. The caller must hold `prepare_lock`."""
     experiment, project = request.experiment, request.source.project
     stamp = read_stamp(request)
-    if not force and stamp.settings == _settings(request, commits, stamp) and _is_current(request, stamp):
+    is_in_this_storage = not stamp.home or Path(stamp.home).is_relative_to(storage)
+    if (
+        not force
+        and is_in_this_storage
+        and stamp.settings == _settings(request, commits, stamp)
+        and _is_current(request, stamp)
+    ):
         progress.step("data", "`prepare` has run before")
         return
     # If it fails half way, it must run again, and what it made earlier must still be known.
     write_atomically(_stamp_file(request), json.dumps(asdict(Stamp(made=stamp.made))))
     progress.step("data", f"running `prepare`: {str(experiment.prepare).splitlines()[0]}")
     before = _file_states(project, storage)
-    with tempfile.NamedTemporaryFile("r") as trace:
+    with (
+        tempfile.NamedTemporaryFile("r") as trace,
+        draft_home(storage) if experiment.container else nullcontext() as draft,
+    ):
         tracing = f"export HPCKIT_RUN_TRACE={word(trace.name)} HPCKIT_RUN_TRACED={word(str(project))}"
         tracing += f" PYTHONPATH={word(str(runtime_folder(storage, create=True)))}${{PYTHONPATH:+:$PYTHONPATH}}"
-        code = run_in_environment(
-            request, find_paths(), f"{tracing}\n{experiment.prepare}", secrets, progress.output
-        ).code
+        paths = find_paths()
+        if draft:
+            paths = paths._replace(variables={**paths.variables, "HPCKIT_RUN_DRAFT_HOME": str(draft)})
+        watch = OpenedFiles(project, {(project / path).parent for path in before})
+        try:
+            code = run_in_environment(request, paths, f"{tracing}\n{experiment.prepare}", secrets, progress.output).code
+        finally:
+            opened = watch.stop() or set()
         traced = [json.loads(line) for line in trace]
+        home = keep_home(draft) if draft and not code else ""
     after = _file_states(project, storage)
     program = Program(request.source, after.keys(), str(experiment.prepare), variable_values(experiment))
     changed = {path for path, state in after.items() if before.get(path) != state}
@@ -115,12 +134,22 @@ def run_prepare(
         write_atomically(_stamp_file(request), json.dumps(asdict(Stamp(made=sorted(made)))))
         where, text = experiment.where("prepare"), f"`prepare` exited with code {code}. Its output is above."
         raise HpckitError(f"{where}: {text}" if where else text)
+    # A file that changes at each run is one that `prepare` patches itself.
+    edited_code = sorted(path for path in edited if path.endswith(_CODE) and path not in stamp.made)
+    # The watch also sees other programs, such as an editor. Python's own trace is exact, and has the .py files.
+    traced += sorted(path for path in opened.intersection(before) - changed if not path.endswith(".py"))
     stamp = _new_stamp(request, program, sorted(made), traced)
-    if edited:  # it may have read them as they were before, so the stamp stays invalid
-        progress.warn(f"{listed(sorted(edited))} changed while `prepare` ran, so the next submit runs it again.")
-    else:
+    stamp.home = home
+    if not edited:  # Otherwise it may have read them as they were before, so the stamp stays invalid.
         stamp.settings = _settings(request, commits, stamp)
+    elif not edited_code:
+        progress.warn(f"{listed(sorted(edited))} changed while `prepare` ran, so the next submit runs it again.")
     write_atomically(_stamp_file(request), json.dumps(asdict(stamp)))
+    if edited_code:
+        raise InputError(
+            f"{listed(edited_code)} changed while `prepare` ran, so the job's code may not fit its data. "
+            "Run this command again."
+        )
 
 
 def _outputs_of_the_job(
@@ -140,7 +169,10 @@ def _settings(request: JobRequest, commits: list[str], stamp: Stamp) -> str:
     given = {**variables.used_variables(os.environ, stamp.variables), **experiment.vars, **experiment.env}
     named = {name: given[name] for name in stamp.variables if name in given and not has_secret_name(name)}
     named = {name: value for name, value in named.items() if name not in experiment.secrets}
-    return short_hash(json.dumps([scripts, commits, variables_of_prepare(experiment, source), named], sort_keys=True))
+    settings = [scripts, commits, variables_of_prepare(experiment, source), named]
+    if experiment.container:  # It has another home than the host.
+        settings.append("container")
+    return short_hash(json.dumps(settings, sort_keys=True))
 
 
 def _is_current(request: JobRequest, stamp: Stamp) -> bool:
@@ -149,6 +181,7 @@ def _is_current(request: JobRequest, stamp: Stamp) -> bool:
         all(_exists(path, request.source.folder) for path in request.experiment.inputs or ())
         and all(matches_state(str(project / path), state) for path, state in stamp.files.items())
         and all(_listing_hash(project, pattern) == known for pattern, known in stamp.listings.items())
+        and (not stamp.home or is_whole(stamp.home))
     )
 
 
@@ -175,7 +208,7 @@ def _file_states(project: Path, storage: Path) -> dict[str, tuple[int, int, int]
 
 
 def _new_stamp(request: JobRequest, program: Program, made: list[str], traced: list[str]) -> Stamp:
-    """A file counts as read if Python opened it, or if the commands or the code name it."""
+    """A file counts as read if it was opened, or if the commands or the code name it."""
     source = request.source
     read, patterns = sorted(program.named_files), []
     for words in program.commands:
