@@ -16,7 +16,7 @@ from hpckit.explain.causes import Cause
 from hpckit.explain.explanation import Explanation
 from hpckit.runs.notices import RECIPIENTS_VARIABLE, SECRETS_VARIABLE, Notices
 from hpckit.runs.pipeline import own_steps
-from hpckit.runs.run import Run
+from hpckit.runs.run import NOTICES_NAME, Run
 from hpckit.runs.status import UNKNOWN, Attempt, Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trials
@@ -47,16 +47,17 @@ class Notice(NamedTuple):
 def main(folder: str) -> int:
     recipients: Mapping[str, Sequence[str]] = json.loads(os.environ[RECIPIENTS_VARIABLE])
     run = Run.load(Path(folder), LOCAL_CALLER)
-    Notices(run).file.touch()
+    file = run.dir / NOTICES_NAME
+    file.touch()
     try:
         status = reconcile(Store(run.storage, run.caller), [run], CollectedWarnings(Lines()))[run.id]
     except HpckitError:
         return NO_ANSWER
     if status.state == UNKNOWN:
         return NO_ANSWER
-    with open(Notices(run).file, "a") as lock:  # `ps` may have started a second notifier.
+    with open(file, "a") as lock:  # `ps` may have started a second notifier.
         with suppress(locks.Unsupported):
-            locks.take(lock.fileno(), Path(lock.name))
+            locks.take(lock.fileno(), file)
         notices, is_left = Notices(run), False
         for notice in _notices(run, status):
             for number, (recipient, events) in enumerate(recipients.items()):

@@ -6,7 +6,6 @@ nothing. Its reasons go to the job's log.
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from hpckit.backends.table import Feature
@@ -16,13 +15,12 @@ from hpckit.explain.nodes import node_of_failure
 from hpckit.explain.signatures import Fault
 from hpckit.runs.events import RECOVERED_CAUSES, note
 from hpckit.runs.logs import SEARCHED_BYTES, last_text
-from hpckit.runs.progress import RunProgress, end_of_progress, read_progress
+from hpckit.runs.progress import RunProgress, read_progress
 from hpckit.runs.run import Run
 from hpckit.runs.trials import Trial, Trials
-from hpckit.slurm.commands import without_slurm_variables
+from hpckit.slurm.sbatch import fits_other_nodes
 from hpckit.spec.project import RECORD_NAME
 from hpckit.spec.units import plural
-from hpckit.util import processes
 from hpckit.util.caller import LOCAL_CALLER
 
 
@@ -30,11 +28,8 @@ def main(folder: str, verdict: str, exit_code: str) -> None:
     run = _load(Path(folder))
     if run.is_cancelled or run.events().get("signal"):
         return
-    if verdict:  # The exit code is only that of the monitor's kill.
-        failure = find_failure(last_text(run.log, SEARCHED_BYTES, end_of_progress(run)), None)
-    else:
-        failure = find_failure(last_text(run.log, SEARCHED_BYTES), int(exit_code))
     progress = read_progress(run)
+    failure = _read_failure(run, verdict, int(exit_code), progress)
     cause = _cause_to_recover_from(verdict, failure, progress)
     if not cause:
         return
@@ -48,7 +43,7 @@ def main(folder: str, verdict: str, exit_code: str) -> None:
     top = run.sweep or run
     avoided = sorted({*top.events().avoided_nodes, *faulty})
     excluded = ",".join(filter(None, [str(run.experiment.sbatch.get("exclude", "")), *avoided]))
-    if faulty and _has_other_nodes(top, excluded):
+    if faulty and fits_other_nodes(top.script, excluded):  # A job that fits none would wait for ever.
         note(top.events_file, "avoid", ",".join(avoided), excluded)
         _log(f"{', '.join(faulty)} is faulty, so the job is requeued to run on other nodes.")
         sys.stdout.write(f"requeue {cause}\n")
@@ -62,6 +57,15 @@ def _load(folder: Path) -> Run:
         return Run.load(folder, LOCAL_CALLER)
     sweep = next(parent for parent in folder.parents if (parent / RECORD_NAME).exists())
     return Trial(Trials(Run.load(sweep, LOCAL_CALLER)), int(os.environ["HPCKIT_RUN_ID"].rpartition(".")[2]))
+
+
+def _read_failure(run: Run, verdict: str, exit_code: int, progress: RunProgress | None) -> Failure:
+    if not verdict:
+        return find_failure(last_text(run.log, SEARCHED_BYTES), exit_code)
+    end = None
+    if progress and progress.is_silent and progress.is_current(run):  # Only heartbeats follow the last progress.
+        end = progress.attempts[-1].end
+    return find_failure(last_text(run.log, SEARCHED_BYTES, end), None)  # The exit code is that of the monitor's kill.
 
 
 def _cause_to_recover_from(verdict: str, failure: Failure, progress: RunProgress | None) -> Cause | None:
@@ -86,15 +90,6 @@ def _reason_to_give_up(run: Run, progress: RunProgress | None) -> str | None:
         if not last.has_got_further_than(before):
             return "it has made no progress since the last attempt"
     return None
-
-
-def _has_other_nodes(run: Run, excluded: str) -> bool:
-    """A job that no remaining node fits would wait for ever. Only a clear refusal counts as a no."""
-    with suppress(OSError):
-        argv = ["sbatch", "--test-only", f"--exclude={excluded}", str(run.script)]
-        done = processes.run(argv, env=without_slurm_variables(os.environ), capture_output=True, text=True)
-        return not any(word in done.stderr for word in ("configuration is not available", "Invalid node", "Node count"))
-    return True
 
 
 def _log(text: str) -> None:

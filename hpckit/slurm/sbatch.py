@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-from hpckit.slurm.commands import SlurmError
+from hpckit.slurm.commands import SlurmError, without_slurm_variables
 from hpckit.util import processes
 from hpckit.util.patterns import lazy_pattern
 
@@ -25,6 +26,7 @@ _NEVER_SENT = lazy_pattern(r"connect failure|configuration (source|file)")
 _SLURMS_OWN_REFUSAL = lazy_pattern(
     r"allocation failure|invalid partition specified|error: ([A-Za-z]+|Memory specification can not be satisfied)$"
 )
+_NO_NODES = lazy_pattern(r"configuration is not available|Invalid node|Node count")
 _REPLY_LOST = lazy_pattern(
     r"timed out|Zero Bytes|\((send|receive|shutdown) failure\)|Unexpected message|reset by peer", re.I
 )
@@ -86,6 +88,16 @@ def read_test_reply(reply: Reply) -> SubmitTest:
         return SubmitTest()
     site_message = "\n".join(line for line in reply.messages.splitlines() if not _SLURMS_OWN_REFUSAL.search(line))
     return SubmitTest(refusal=reply.messages, site_message=site_message)
+
+
+def fits_other_nodes(script: Path, excluded: str) -> bool:
+    """Return whether the script's job could run without the `excluded` nodes. Only a clear refusal counts as a no."""
+    command = [*sbatch_command(()), "--test-only", f"--exclude={excluded}", str(script)]
+    try:
+        reply = sbatch(command, without_slurm_variables(os.environ), None, threading.Event())
+    except SlurmError:
+        return True
+    return not _NO_NODES.search(reply.messages)
 
 
 def sbatch(
