@@ -102,6 +102,10 @@ def _recovery(run: Run, number: int, attempt: Attempt) -> Notice:
 
 
 def _as_text(explanation: Explanation, run: Run, status: Status) -> str:
+    if _secrets() is None:  # An explanation quotes the log, which could not be masked.
+        return "\n".join(
+            [f"{run.label} is {status.state}.", *_metric_lines(run, status), f"Try: hpckit why {run.label}"]
+        )
     lines = [explanation.message, *_metric_lines(run, status), *(f"| {line}" for line in explanation.excerpt[-4:])]
     return "\n".join([*lines, f"Try: {explanation.advice}"] if explanation.advice else lines)
 
@@ -129,9 +133,15 @@ def _metric_lines_of_sweep(trials: Trials) -> Iterator[str]:
     yield f"{name} is {text} in the best trial, {trials.sweep.label}.{best}, with {params}."
 
 
+def _secrets() -> list[str] | None:
+    """Return None in a notifier that was started again, because only the submit knew the values."""
+    values: list[str] | None = json.loads(os.environ[SECRETS_VARIABLE])
+    return values
+
+
 def _masked(notice: Notice, recipients: Sequence[str]) -> Notice:
     text = notice.text
-    for secret in (*json.loads(os.environ[SECRETS_VARIABLE]), *(entry for entry in recipients if "://" in entry)):
+    for secret in (*(_secrets() or ()), *(entry for entry in recipients if "://" in entry)):
         if len(secret) >= MIN_SEARCHED_LENGTH:
             text = text.replace(secret, "***")
     return notice._replace(text=text[:_LONGEST_TEXT])

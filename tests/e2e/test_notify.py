@@ -30,6 +30,15 @@ def test_a_failure_comes_with_its_cause_and_no_secret_is_stored(site, inbox):
     assert len(inbox.all_of(*site.json("rerun"))) == 2
 
 
+def test_a_key_that_is_not_declared_is_masked_too(local, inbox):
+    local.write(
+        {".env": "OPENAI_API_KEY=sk-a1B2c3D4e5F6\nMODEL=distilgpt2", "t.sh": "echo $SHELLS_TOKEN; cat .env; exit 1"}
+    )
+    local.write({"exp.yaml": f"run: bash t.sh\nnotify: {inbox.url}"})
+    (notice,) = inbox.all_of(local.submit(env={"SHELLS_TOKEN": "z9Y8x7W6v5U4"}))
+    assert "| ***\n| OPENAI_API_KEY=***\n| MODEL=distilgpt2" in notice
+
+
 def test_a_sweep_and_a_pipeline_send_one_notice_each(local, inbox):
     local.write(
         {".env": f"URL={inbox.url}", "exp.yaml": "notify: $URL\nmetric: {name: loss, goal: min}\nrun: echo loss $x"}
@@ -59,15 +68,16 @@ def test_a_notice_that_fails_is_tried_again_and_changes_nothing(local, inbox):
 
 
 def test_ps_starts_a_notifier_that_has_died(local, inbox):
-    local.write({"exp.yaml": f"run: 'true'\nnotify: {inbox.url}"})
-    run = local.submit("--hold")
+    local.write({"exp.yaml": f"run: echo $KEY; exit 1\nsecrets: [KEY]\nnotify: {inbox.url}"})
+    run = local.submit("--hold", env={"KEY": "known-only-to-the-submit"})
     notices = f"{run['dir']}/hpckit-notices"
     (notifier,) = {os.getpgid(p.pid) for p in psutil.process_iter(["cmdline"]) if notices in (p.info["cmdline"] or ())}
     os.killpg(notifier, signal.SIGKILL)
-    local.release(run)
+    local.hpckit("release", run["id"])
+    local.ended(run)
     os.utime(notices, (1, 1))
     local.hpckit("ps")
-    assert len(inbox.all_of(run)) == 1
+    assert inbox.all_of(run) == ["project-1: FAILED\nproject-1 is FAILED.\nTry: hpckit why project-1"]
 
 
 def test_a_laptop_sends_the_variable_along(lab):

@@ -16,14 +16,17 @@ from hpckit.backends.request import JobRequest
 from hpckit.backends.table import Feature
 from hpckit.errors import HpckitError
 from hpckit.extras import need_package
+from hpckit.results.credentials import find_credentials
 from hpckit.runs.notices import RECIPIENTS_VARIABLE, SECRETS_VARIABLE, Notices
 from hpckit.runs.pipeline import own_steps
 from hpckit.runs.run import Run
+from hpckit.snapshot import dotenv_files
 from hpckit.spec import load
 from hpckit.spec.config import Config, load_config
 from hpckit.spec.notify import HIDDEN, MAIL_ADDRESS, Notify
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
+from hpckit.spec.secret_rules import Place, is_secret
 from hpckit.spec.secrets import optional_secrets
 from hpckit.standalone.manifest import PROGRESS_NAME
 from hpckit.util import processes, verbose
@@ -132,8 +135,17 @@ def start_notifier(run: Run, plans: list[Plan]) -> None:
     if run.pipeline_id:
         run = Run.load(run.dir.parent / run.pipeline_id, run.caller)
     recipients = {entry: plan.request.experiment.notify for plan in plans for entry in plan.recipients}
-    secrets = [value for plan in plans for value in plan.secrets.values()]
+    secrets = sorted({value for plan in plans for value in _secret_values(plan)}, key=len, reverse=True)
     _start(run, {entry: notify.on for entry, notify in recipients.items() if notify}, secrets)
+
+
+def _secret_values(plan: Plan) -> set[str]:
+    """A notice quotes the log, where a program may print a key from `.env` or the shell that nobody has declared."""
+    contents = dotenv_files.from_secrets(plan.secrets).values()
+    dotenv = [entry for text in contents for entry in dotenv_files.entries(text).items()]
+    found = find_credentials(plan.request.experiment, {}, os.environ.items(), dotenv, ())
+    named = {value for name, value in found.entries if value and is_secret(name, value, Place.RECORD)}
+    return {*plan.secrets.values(), *found.values, *named}
 
 
 def restart_if_dead(run: Run, progress: Progress) -> None:
@@ -143,7 +155,6 @@ def restart_if_dead(run: Run, progress: Progress) -> None:
         return
     config = load_config(Problems(), progress.caller)
     recipients: dict[str, tuple[str, ...]] = {}
-    secrets: list[str] = []
     for part in own_steps(run) if run.is_pipeline else [run]:
         if notify := part.experiment.notify:
             try:
@@ -153,12 +164,14 @@ def restart_if_dead(run: Run, progress: Progress) -> None:
                 return
             by_slurm = part.supports(Feature.SLURM_COMMANDS)
             recipients |= {entry: notify.on for entry in found if "://" in entry or not by_slurm}
-            secrets += optional_secrets(part.experiment.secrets, part.source, config.caller).values()
-    _start(run, recipients, secrets)
+    _start(run, recipients, None)
 
 
-def _start(run: Run, recipients: dict[str, tuple[str, ...]], secrets: list[str]) -> None:
-    """URLs and secrets go through the environment, because other users can read a command line."""
+def _start(run: Run, recipients: dict[str, tuple[str, ...]], secrets: list[str] | None) -> None:
+    """URLs and secrets go through the environment, because other users can read a command line.
+
+    `secrets` is None if the values that the job got are not known any more.
+    """
     if not recipients:
         return
     folders = [run.dir.parent / step_id for step_id in run.step_ids] or [run.dir]
