@@ -57,7 +57,10 @@ class ProjectCopy:
             elif known and _is_as_sent(known, copy):
                 to_send.append(path)
             else:
-                changed = not known or known.original != original
+                if path in manifest["data"]:  # The host's own data stands in for whatever the caller has.
+                    changed = bool(known and not known.is_hosts_own and known.original != original)
+                else:
+                    changed = not known or known.original != original
                 doubtful[path] = self._describe(path, changed)
         self._place_links_and_folders()
         left_over = [p for p in absent if p in files and f"{p}/".startswith(inputs) and not files[p].is_hosts_own]

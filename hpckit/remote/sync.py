@@ -29,7 +29,14 @@ def sync(server: ServerProcess, files: FileList, plan: SyncPlan, policy: Policy,
     )
     alike = {path: offered[path] for path, copy in plan.doubtful.items() if _is_alike(files, path, copy)}
     edited = {path: copy for path, copy in sorted(plan.doubtful.items()) if path not in alike and path in files.code}
-    if kept := sorted({*plan.blocked, *(plan.doubtful.keys() - alike.keys() - edited.keys())}):
+    other_data = plan.doubtful.keys() - alike.keys() - edited.keys()
+    both = sorted(path for path in other_data if plan.doubtful[path].original_changed)
+    if both and policy.on_edit is OnEdit.REFUSE:
+        raise InputError(
+            f"This data was changed both here and on {name}: {listed(both)}. "
+            f"To send yours, remove it in {remote.path}. To use the one on {name}, add --skip-data."
+        )
+    if kept := sorted({*plan.blocked, *other_data}):
         progress.warn(
             f"{name} has its own {listed(kept)}, which is kept and used. To send yours, remove it in {remote.path}"
         )

@@ -130,6 +130,17 @@ def test_a_hosts_file_of_the_same_size_is_not_taken_for_the_same(lab):
     assert "lab has its own data/other, which" in lab.hpckit("sync").stderr
 
 
+def test_data_that_was_changed_at_both_ends_is_refused(lab):
+    lab.write({"exp.yaml": "run: cat data/x", "data/x": "first"})
+    copy = Path(lab.json("sync")["folder"])
+    lab.far.write({"data/x": "the host's"}, copy)
+    lab.write({"data/x": "corrected"})
+    assert "changed both here and on lab: data/x" in lab.refused("submit")
+    lab.hpckit("submit", "--dry-run", "--skip-data")
+    (copy / "data/x").unlink()
+    assert lab.finish()["text"] == "corrected"
+
+
 def test_data_on_the_cluster_outlives_the_laptops(lab):
     lab.write({"corpus/a.txt": "a", "data/m/config.yaml": "b", "data/x": "c"})
     lab.hpckit("sync")  # as code, as nothing lists it yet
