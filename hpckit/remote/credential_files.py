@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from hpckit.snapshot import dotenv_files
+from hpckit.snapshot.frozen_code import _has_notify_url
 from hpckit.snapshot.variables import is_harmless_value
 from hpckit.spec.secret_rules import has_secret_name
 from hpckit.standalone.manifest import CODE_SUFFIXES
@@ -31,14 +32,18 @@ def holds_credentials(project: Path, path: str) -> bool:
     names = (name, os.path.basename(os.path.realpath(file)))
     if _FOLDERS.intersection(folders) or any(map(_NAMES.fullmatch, names)):
         return True
-    if name.endswith(CODE_SUFFIXES):
+    is_code = name.endswith(CODE_SUFFIXES)
+    if is_code and not name.endswith((".yaml", ".yml")):
         return False
     try:
         if file.stat().st_size > _LARGEST_KEY_FILE:
             return False
-        text = file.read_bytes().decode("latin-1")
+        data = file.read_bytes()
     except OSError:  # then it cannot be sent either
         return False
+    if is_code:
+        return _has_notify_url(path, data)
+    text = data.decode("latin-1")
     return bool(_PRIVATE_KEY.search(text)) or (any(map(_ENV_FILE.fullmatch, names)) and not _has_only_settings(text))
 
 

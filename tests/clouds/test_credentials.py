@@ -28,6 +28,8 @@ BODY = "notARealKey" * 4
         ("prod.env", "LR=0.1\n# OLD_TOKEN=abc\n", True),
         ("deploy", f"{FIRST_LINE('OPENSSH ')}\n{BODY}\n", True),
         ("project-123.json", f'{{"private_key": "{FIRST_LINE("")}\\n{BODY}"}}', True),
+        ("exp.yaml", "run: x\nnotify: ntfy://topic\n", True),
+        ("exp.yaml", "run: x\nnotify: $URL\n", False),
         ("small.env", "# For a quick try\nLR=0.1\nMODEL=tiny\nHF_TOKEN=\n", False),
         ("example.env", "HF_TOKEN=put-yours-here\n", False),
         ("notes.md", f"A key starts with `{FIRST_LINE('')}`.", False),
