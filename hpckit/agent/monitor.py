@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpckit.agent.home_folder import gather_home
+from hpckit.agent.other_folders import gather_elsewhere, gather_home
 from hpckit.agent.state import load_run, read_job, seconds_used, secrets_file
 from hpckit.backends.cloud.quote import LONGEST_PUSH
 from hpckit.backends.local.backend import LocalBackend
@@ -120,9 +120,9 @@ class JobMonitor:
             missing_ok=True
         )  # it may be in the home folder, which is collected next
         with _delaying_shutdown(self.root):
-            if not self._gather():
+            if not (is_gathered := self._gather()):
                 (self.root / "left-behind").touch()
-            elif is_first_try and self._push(status):
+            if is_first_try and self._push(status) and is_gathered:
                 (self.root / "safe").touch()
         ended.rename(self.root / "done")
 
@@ -141,6 +141,7 @@ class JobMonitor:
                         self.root.parent, since, run.dir / "workspace", besides=[self.root, *tools]
                     )
                 gather_home(self.root, since, run.dir / "home")
+                gather_elsewhere(self.root, since, run.dir / "elsewhere")
                 return True
             except OSError as error:
                 if spare:
@@ -153,15 +154,22 @@ class JobMonitor:
         """Return True if the Hub now has every file that a fetch would download."""
         if not (target := self.run.experiment.results):
             return False
-        for pause in _PUSH_PAUSES:
+        for pause in self._pauses_between_pushes():
             try:
-                pushed = push.push_run(self.run, status, target, self.progress)
+                pushed = push.push_run(self._run_to_push(), status, target, self.progress)
                 return not pushed.left_out and cloud_files.results_have_every_file(self.run)
             except Exception as error:  # the Hub's client has many kinds
                 cause = error
             time.sleep(pause)
         self._log(f"not pushed: {cause}")
         return False
+
+    def _run_to_push(self) -> Run:
+        return self.run
+
+    def _pauses_between_pushes(self) -> Iterator[int]:
+        """The machine's disk is kept if the push fails, so a few tries are enough."""
+        return iter(_PUSH_PAUSES)
 
     def _log(self, text: str) -> None:
         with suppress(OSError), open(self.run.log, "a") as log:

@@ -10,8 +10,12 @@ from support.renting import QUICK, WAITS, is_at_home, submit
 from support.server import TOKEN
 from support.site import until
 
+from hpckit.agent.dstack_task import TaskMonitor
 from hpckit.backends.table import Feature
+from hpckit.core.push import Pushed
 from hpckit.runs.run import Run
+from hpckit.runs.status import Status
+from hpckit.runs.store import Store
 from hpckit.util.caller import LOCAL_CALLER
 
 PUSHES = "results: {push: ada/r}\n"
@@ -65,20 +69,42 @@ def test_a_task_that_the_list_leaves_out_can_be_ended(user, dstack):
     assert dstack.stopped == {dstack.task["name"]}
 
 
-def test_what_a_task_writes_to_its_home_is_pushed(user, dstack):
-    command = "mkdir -p ~/.cache/chat; echo a >~/a.pt; echo b >~/.cache/chat/b.pt"
+def test_what_a_task_writes_to_its_home_or_to_a_cache_is_pushed(user, dstack):
+    command = "mkdir -p ~/.cache/chat .cache; echo a >~/a.pt; echo b >~/.cache/chat/b.pt; echo c >.cache/c.pt"
+    command += "; touch $HPCKIT_RUN_DIR/elsewhere /a.pt"  # This cannot be gathered, and the rest is still pushed.
     run = user.completed(submit(user, dstack, f"gpus: 1\nrun: {command}\n{PUSHES}"))
-    assert [Path(run["dir"], "home", path).read_text() for path in ("a.pt", "_cache/chat/b.pt")] == ["a\n", "b\n"]
+    paths = ("home/a.pt", "home/_cache/chat/b.pt", "work/_cache/c.pt")
+    assert [Path(run["dir"], path).read_text() for path in paths] == ["a\n", "b\n", "c\n"]
+
+
+def test_a_push_outlasts_minutes_without_the_hub(local, monkeypatch):
+    local.write({"exp.yaml": "run: echo a >a.pt"})
+    run = Run.load(Path(local.finish()["dir"]), LOCAL_CALLER)
+    run.record["experiment"]["results"] = {"push": "ada/r", "private": True}
+    (local.storage / "job.json").write_text("{}")
+    slept = []
+
+    def push_run(*_):
+        if sum(slept) < 300:
+            raise OSError("The Hub is down.")
+        return Pushed("", "", "", 1, 1, {})
+
+    monkeypatch.setattr("time.sleep", slept.append)
+    monkeypatch.setattr("hpckit.core.push.push_run", push_run)
+    assert TaskMonitor(Store(local.storage, LOCAL_CALLER), run)._push(Status("COMPLETED"))
 
 
 def test_torchrun_spans_its_nodes(user, dstack):
     dstack.python = "torch"
     script = "import torch, torch.distributed as d\nd.init_process_group('gloo')\nd.all_reduce(t := torch.ones(1))\n"
+    script += "for name in (f'shard{d.get_rank()}', 'same'): print(d.get_rank(), file=open(name, 'w'), end='')\n"
     user.write({"sum.py": script + "print('sum', t.item())\nd.destroy_process_group()\n"})
     run = submit(user, dstack, "nodes: 2\ngpus: 1\nlauncher: torchrun\nrun: python sum.py\n" + PUSHES, "-y")
     user.hpckit("wait")
     assert "[rank0]:sum 2.0" in Path(run["log"]).read_text()
     assert user.show(run)["rental"]["price_per_hour"] == 1.4
+    paths = ("work/shard0", "work/shard1", "work/same", "nodes/1/work/same")
+    assert [Path(run["dir"], path).read_text() for path in paths] == ["0", "1", "0", "1"]
 
 
 @pytest.mark.parametrize("commits", [0, 99])

@@ -98,13 +98,17 @@ def test_files_in_odd_places_come_home(user, vast):
     assert (home / "same.outside").read_text() == "/workspace/s\n"
 
 
-def test_what_a_job_writes_to_its_home_comes_back(user, runpod):
+def test_what_a_job_writes_outside_the_workspace_comes_back(user, runpod):
     files = "~/out/best.pt ~/.cache/chat/last.pt ~/.cache/pip/wheel ~/.triton/kernel ~/.netrc"
+    files += " /scratch/ada/best.pt /opt/ml/model.pt /tmp/spill /etc/setting /dstack/profile /.launch/key"
     command = f"for f in {files}; do mkdir -p ${{f%/*}}; echo a >$f; done"
     run = user.completed(submit(user, runpod, QUICK.replace("run: ", f"run: {command}; ")))
     home = Path(run["dir"], "home")
     fetched = sorted(str(path.relative_to(home)) for path in home.rglob("*") if path.is_file())
     assert fetched == ["_cache/chat/last.pt", "out/best.pt"]
+    elsewhere = Path(run["dir"], "elsewhere")
+    fetched = sorted(str(path.relative_to(elsewhere)) for path in elsewhere.rglob("*") if not path.is_dir())
+    assert fetched == ["opt/ml/model.pt", "scratch/ada/best.pt"]
 
 
 def test_any_command_fetches_a_stopped_machine_before_it_expires(user, vast):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from hpckit.backends.cloud.ledger import Lease
 from hpckit.errors import HpckitError
@@ -17,8 +19,12 @@ from hpckit.runs.status import Status
 from hpckit.spec.project import RECORD_NAME
 from hpckit.spec.secrets import hub_token
 from hpckit.spec.states import State
+from hpckit.standalone.manifest import file_sha256
 from hpckit.util.files import is_inside, remove_tree
 from hpckit.util.progress import Progress
+
+if TYPE_CHECKING:
+    from hpckit.results.repository import PushedRun, Repository
 
 _PROTECTED = (RECORD_NAME,)  # The machine's record of the run must not replace the local one.
 
@@ -57,7 +63,8 @@ def restore(run: Run, lease: Lease, progress: Progress) -> Status | None:
     hub, folder = Repository(target.push, token), run.dir / ".from-the-hub.tmp"
     if not (exists := hub.exists()) and not token:
         raise HpckitError(f"{lease.name} is gone, and {run.label} should be in {target.push}. Export HF_TOKEN to look.")
-    if not exists or not (found := hub.complete([e for e in hub.entries() if e.uuid == lease.uuid[:8]])):
+    entries = hub.entries() if exists else []
+    if not (found := hub.complete([e for e in entries if e.uuid == lease.uuid[:8]])):
         return None
     manifest = hub.manifest(entry := found.pop())
     items = [item for item in manifest.items if is_inside(run.dir, item.path)]
@@ -68,9 +75,42 @@ def restore(run: Run, lease: Lease, progress: Progress) -> Status | None:
         os.replace(folder / item.path, run.dir / item.path)
     make_links(items, run.dir, _PROTECTED)
     remove_tree(folder)
+    left_out = dict(manifest.left_out)
+    for node in range(1, run.experiment.nodes or 1):
+        if parts := hub.complete([e for e in entries if e.uuid == uuid_of_node(lease.uuid, node)[:8]]):
+            left_out |= _add_files_of_node(run, node, hub, parts.pop(), folder, progress)
+        elif manifest.state == State.COMPLETED:
+            left_out[f"nodes/{node}"] = "that node has pushed nothing"
     merge_record(run, record)
-    note(run.events_file, "pushed-in-part" if manifest.left_out else "pushed", target.push)
-    if manifest.left_out:
-        progress.warn(f"The push of {run.label} lacks:\n{describe_left_out(manifest.left_out)}")
+    note(run.events_file, "pushed-in-part" if left_out else "pushed", target.push)
+    if left_out:
+        progress.warn(f"The push of {run.label} lacks:\n{describe_left_out(left_out)}")
     progress.step("fetch", f"{run.label} was downloaded from {target.push} on the Hub")
     return Run(run.dir, record, run.caller).outcome or Status(manifest.state or State.FAILED)
+
+
+def uuid_of_node(run_uuid: str, node: int) -> str:
+    """Return the identity under which a further node of a dstack task pushes its own files."""
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{run_uuid} {node}"))
+
+
+def _add_files_of_node(
+    run: Run, node: int, hub: "Repository", entry: "PushedRun", folder: Path, progress: Progress
+) -> dict[str, str]:
+    """Put the files where shared storage would have them, so that the shards of a checkpoint lie together.
+
+    If an earlier node has another file in that place, this one goes under nodes/N. Return what its push lacks.
+    """
+    manifest = hub.manifest(entry)
+    items = safe_files(manifest.items, run.dir, _PROTECTED)
+    files = [item for item in items if not item.link]
+    hub.download(entry, manifest.commit, files, folder, progress)
+    for item in files:
+        target = run.dir / item.path
+        if os.path.lexists(target) and not (target.is_file() and file_sha256(target) == item.stamp):
+            target = run.dir / "nodes" / str(node) / item.path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(folder / item.path, target)
+    make_links([item for item in items if not os.path.lexists(run.dir / item.path)], run.dir, _PROTECTED)
+    remove_tree(folder)
+    return {f"nodes/{node}/{path}": reason for path, reason in manifest.left_out.items()}

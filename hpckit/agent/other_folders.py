@@ -1,5 +1,6 @@
-"""What a job has written into the home folder of a rented machine."""
+"""What a job has written outside the /workspace of a rented machine."""
 
+import sys
 from pathlib import Path
 
 from hpckit.results import cloud_files
@@ -13,6 +14,8 @@ _OF_TOOLS = {
     ".local": "bin lib state",
     ".local/share": "hpckit jupyter mamba uv virtualenv wandb",
 }
+# These hold the system, the provider's own files, and temporary files.
+_OF_THE_SYSTEM = "bin boot dev dstack etc lib lib32 lib64 libx32 opt/conda opt/nvidia proc run sbin sys tmp usr var"
 
 
 def gather_home(root: Path, since: float, into: Path) -> None:
@@ -24,9 +27,22 @@ def gather_home(root: Path, since: float, into: Path) -> None:
     cloud_files.collect_written_files(home, since, into, besides=[*tools, home / ".cache"])
     # The Hub accepts no folder named .cache.
     cloud_files.collect_written_files(home / ".cache", since, into / "_cache", besides=tools)
-    # Hidden files at the top are the shell's history and tools' settings and logins, such as .netrc.
-    for path in into.glob(".*"):
+    _remove_hidden_files(into)
+
+
+def gather_elsewhere(root: Path, since: float, into: Path) -> None:
+    """The job runs as root, so a path that was meant for another machine, such as /scratch/ada, works here too."""
+    top = Path("/")
+    others = [root.parent, Path.home().resolve(), Path(sys.base_prefix), *top.glob(".*")]
+    others += [top / name for name in _OF_THE_SYSTEM.split()]
+    cloud_files.collect_written_files(top, since, into, besides=others)
+    _remove_hidden_files(into)
+
+
+def _remove_hidden_files(folder: Path) -> None:
+    """Hidden files at the top are the shell's history and tools' settings and logins, such as .netrc."""
+    for path in folder.glob(".*"):
         if not path.is_dir():
             path.unlink()
-    if into.is_dir() and not any(into.iterdir()):
-        into.rmdir()
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
