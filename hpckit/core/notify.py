@@ -16,7 +16,7 @@ from hpckit.explain.causes import Cause
 from hpckit.explain.explanation import Explanation
 from hpckit.runs.notices import RECIPIENTS_VARIABLE, SECRETS_VARIABLE, Notices
 from hpckit.runs.pipeline import own_steps
-from hpckit.runs.run import Run
+from hpckit.runs.run import NOTICES_NAME, Run
 from hpckit.runs.status import UNKNOWN, Attempt, Status
 from hpckit.runs.store import Store
 from hpckit.runs.trials import Trials
@@ -47,16 +47,17 @@ class Notice(NamedTuple):
 def main(folder: str) -> int:
     recipients: Mapping[str, Sequence[str]] = json.loads(os.environ[RECIPIENTS_VARIABLE])
     run = Run.load(Path(folder), LOCAL_CALLER)
-    Notices(run).file.touch()
+    file = run.dir / NOTICES_NAME
+    file.touch()
     try:
         status = reconcile(Store(run.storage, run.caller), [run], CollectedWarnings(Lines()))[run.id]
     except HpckitError:
         return NO_ANSWER
     if status.state == UNKNOWN:
         return NO_ANSWER
-    with open(Notices(run).file, "a") as lock:  # `ps` may have started a second notifier.
+    with open(file, "a") as lock:  # `ps` may have started a second notifier.
         with suppress(locks.Unsupported):
-            locks.take(lock.fileno(), Path(lock.name))
+            locks.take(lock.fileno(), file)
         notices, is_left = Notices(run), False
         for notice in _notices(run, status):
             for number, (recipient, events) in enumerate(recipients.items()):
@@ -101,6 +102,10 @@ def _recovery(run: Run, number: int, attempt: Attempt) -> Notice:
 
 
 def _as_text(explanation: Explanation, run: Run, status: Status) -> str:
+    if _secrets() is None:  # An explanation quotes the log, which could not be masked.
+        return "\n".join(
+            [f"{run.label} is {status.state}.", *_metric_lines(run, status), f"Try: hpckit why {run.label}"]
+        )
     lines = [explanation.message, *_metric_lines(run, status), *(f"| {line}" for line in explanation.excerpt[-4:])]
     return "\n".join([*lines, f"Try: {explanation.advice}"] if explanation.advice else lines)
 
@@ -128,9 +133,15 @@ def _metric_lines_of_sweep(trials: Trials) -> Iterator[str]:
     yield f"{name} is {text} in the best trial, {trials.sweep.label}.{best}, with {params}."
 
 
+def _secrets() -> list[str] | None:
+    """Return None in a notifier that was started again, because only the submit knew the values."""
+    values: list[str] | None = json.loads(os.environ[SECRETS_VARIABLE])
+    return values
+
+
 def _masked(notice: Notice, recipients: Sequence[str]) -> Notice:
     text = notice.text
-    for secret in (*json.loads(os.environ[SECRETS_VARIABLE]), *(entry for entry in recipients if "://" in entry)):
+    for secret in (*(_secrets() or ()), *(entry for entry in recipients if "://" in entry)):
         if len(secret) >= MIN_SEARCHED_LENGTH:
             text = text.replace(secret, "***")
     return notice._replace(text=text[:_LONGEST_TEXT])
