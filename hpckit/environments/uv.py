@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -125,6 +126,8 @@ class _UvBuilder(Builder):
         sync = (uv, "sync", "--frozen", *self._choices, *context.uv_wheelhouse_options, _LINK_MODE)
         context.must_run(f"installing from {file.name}", *sync, folder=folder)
         context.installed_packages(prefix)  # This fails if the env's Python does not run.
+        if not shutil.which("uv") and not (prefix / "bin/uv").exists():  # Only hpckit has a uv, and `uv run` needs one.
+            (prefix / "bin/uv").symlink_to(uv)
 
     def _provide(self, path: Path, copy: ProjectCopy) -> None:
         """The lock may name a file that git ignores, such as a wheel. It may be such a file itself."""

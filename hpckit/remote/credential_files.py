@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from hpckit.snapshot import dotenv_files
-from hpckit.snapshot.frozen_code import _has_notify_url
+from hpckit.snapshot.frozen_code import has_notify_url
 from hpckit.snapshot.variables import is_harmless_value
 from hpckit.spec.secret_rules import has_secret_name
 from hpckit.standalone.manifest import CODE_SUFFIXES
@@ -42,7 +42,7 @@ def holds_credentials(project: Path, path: str) -> bool:
     except OSError:  # then it cannot be sent either
         return False
     if is_code:
-        return _has_notify_url(path, data)
+        return has_notify_url(path, data)
     text = data.decode("latin-1")
     return bool(_PRIVATE_KEY.search(text)) or (any(map(_ENV_FILE.fullmatch, names)) and not _has_only_settings(text))
 

@@ -10,7 +10,7 @@ from hpckit.runs import events
 from hpckit.runs.run import NOTICES_NAME, Run
 
 RECIPIENTS_VARIABLE = "HPCKIT_RUN_RECIPIENTS"  # as JSON, each with the events that it wants
-SECRETS_VARIABLE = "HPCKIT_RUN_MASKED"  # as a JSON list
+SECRETS_VARIABLE = "HPCKIT_RUN_MASKED"  # as a JSON list, or null if the values are not known
 MOST_TRIES = 10
 
 

@@ -32,7 +32,7 @@ def add_settings(
     for name in sorted(
         {match[1] or match[2] for path in experiment.container.mounts for match in VARIABLE.finditer(path)}
     ):
-        script.settings.append(f': "${{{name}:?is not set, but mounts uses it}}"')
+        script.settings.append(f': "${{{name}:?is not set, but mounts uses it}}";')
     _set_paths(script, "mounts", experiment.container.mounts)
     _set_paths(script, "mounts_if_present", [*inputs, *filter(is_rooted, caches)])
 

@@ -67,7 +67,7 @@ class Freezer:
         except PermissionError:
             file = for_display(self.listing.root / path)
             raise InputError(f"{file} cannot be read. Change its permissions, or add it to .gitignore.") from None
-        if _has_notify_url(path, data):  # It is a secret, and no job needs an experiment file.
+        if has_notify_url(path, data):  # It is a secret, and no job needs an experiment file.
             del self.listing.files[path]
             return None
         if self.secrets.withholds(path, data, self.listing):
@@ -124,7 +124,7 @@ def _has_content(file: Path, key: str) -> bool:
         return False
 
 
-def _has_notify_url(path: str, data: bytes) -> bool:
+def has_notify_url(path: str, data: bytes) -> bool:
     """Returns whether this is one of hpckit's own files, with a URL under `notify`."""
     if not path.endswith((".yaml", ".yml")):
         return False

@@ -252,6 +252,7 @@ def test_a_damaged_env_is_found_and_built_again_beside_the_one_in_use(local, ser
     assert local.show(local.completed(*local.json("rerun", "--resume", held["id"])))["env"] == second
 
 
+<<<<<<< ours
 def test_uvs_default_groups_can_be_left_out(local, server):
     with_uv_lock(local, server)
     project = '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny"]\n[dependency-groups]\ndev = ["other"]'
@@ -263,6 +264,13 @@ def test_uvs_default_groups_can_be_left_out(local, server):
         assert ("other.py" in run["text"]) == has_it
     local.hpckit("gc", "-y", "--older-than", "0")
     assert local.completed(*local.json("rerun"))["text"] == run["text"]
+=======
+def test_uv_run_works_where_only_hpckit_has_uv(local, server):
+    with_uv_lock(local, server)
+    local.write({"exp.yaml": "venv: uv.lock\nrun: uv run python -c 'import tiny'"})
+    (local.bin / "hpckit").symlink_to(Path(sys.executable).with_name("hpckit"))
+    local.finish(env={"PATH": f"{local.bin}:/usr/bin:/bin"})
+>>>>>>> theirs
 
 
 def test_a_uv_lock_from_pypi_is_installed_through_the_mirror(local, server):

@@ -247,9 +247,11 @@ def test_a_site_with_pyxis_pulls_with_enroot(slurm, forge_tools, registry):
     assert (slurm.home / "imported").read_text() == f"docker://{registry.host}#tiny:{digest}"
 
 
-def test_why_names_a_folder_that_is_not_mounted(boxed):
-    boxed.write({"x": ""}, boxed.home)
-    boxed.ended(boxed.submit("--", "cat ~/x"))
+def test_why_names_a_folder_that_is_not_mounted(boxed, forge_tools):
+    boxed.write({"x": "", "sets/y": "mounted"}, boxed.home)
+    container = f"{{image: {forge_tools}/image.sif, mounts: ['$HOME/sets:/sets']}}"
+    boxed.write({"exp.yaml": f"container: {container}\nrun: cat /sets/y ~/x"})
+    assert boxed.ended(boxed.submit())["text"].startswith("mounted")
     assert "`mounts`" in boxed.json("why")["advice"]
 
 

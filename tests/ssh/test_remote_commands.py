@@ -244,6 +244,8 @@ def test_an_env_shell_and_an_existing_script(lab):
     assert said == f"{lab.far.home}/env\n"
     assert lab.finish("job.sbatch", "--", "two words")["text"] == "two words\n"
     assert lab.sh("cat hpckit-job.log work/made", cwd=lab.json("results", "pull")["folder"]) == "two words\n" * 2
+    lab.write({".env": "LR=5", "t.py": "import dotenv", "job.sbatch": "#!/bin/bash\npython t.py\n"})
+    assert "its program reads .env" in lab.refused("submit", "job.sbatch")
 
 
 @pytest.mark.parametrize("step", ["scontrol", "sbatch"])

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from hpckit.backends.request import JobRequest
 from hpckit.checks import programs, storage
+from hpckit.core.submit.freeze import READS_DOTENV
 from hpckit.environments.registry import environment_for
 from hpckit.runs.batch import ANY, Batch, log_path
 from hpckit.slurm.site import makes_log_folders
+from hpckit.snapshot.program import Program
+from hpckit.snapshot.sync_note import SyncNote
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import BadValue, Problems
 from hpckit.spec.project import Source
@@ -66,6 +69,21 @@ def _check_existing(request: JobRequest, batch: Batch, text: str, problems: Prob
             experiment.where("file"),
             f"it reads .env, which is not in {folder}. For an sbatch script, put that file there yourself.",
         )
+    elif unsent := _unsent_dotenv(request.source, text):
+        problems.add(
+            experiment.where("file"),
+            f"its program reads .env, which is not sent for an sbatch script. Put that file at {unsent} yourself.",
+        )
     if re.match(r"#!.*\b(ba|z|k)?sh\b", text):
         with problems.at(experiment.where("file")):
             programs.check_script(Experiment("", text), Source(folder, folder))
+
+
+def _unsent_dotenv(source: Source, script: str) -> Path | None:
+    """Return the .env that only the laptop has, if the program would silently run without its settings."""
+    note = SyncNote.read(source.project)
+    files = [source.project / path for path in note.dotenv if os.path.basename(path) == ".env"]
+    missing = [file for file in files if not file.exists()]
+    if missing and re.search(READS_DOTENV, Program(source, note.files, script, {}).text):
+        return missing[0]
+    return None

@@ -30,7 +30,7 @@ from hpckit.util.caller import Caller
 from hpckit.util.files import write_atomically
 from hpckit.util.progress import Progress
 
-_READS_DOTENV = r"dotenv|(?<![\w)\]])\.env\b|BaseSettings|\b(decouple|environs)\b"
+READS_DOTENV = r"dotenv|(?<![\w)\]])\.env\b|BaseSettings|\b(decouple|environs)\b"
 
 
 def read_project(
@@ -229,7 +229,7 @@ def freeze(
 
 
 def reads_dotenv(project: Project) -> bool:
-    return bool(re.search(_READS_DOTENV, project.program.text))
+    return bool(re.search(READS_DOTENV, project.program.text))
 
 
 def find_dotenv(project: Project, caller: Caller) -> dotenv_files.Contents:
