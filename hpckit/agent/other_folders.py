@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import psutil
+
 from hpckit.results import cloud_files
 
 # Programs also keep their checkpoints under .cache and .local/share, so there only the known tools' folders stay.
@@ -35,6 +37,8 @@ def gather_elsewhere(root: Path, since: float, into: Path) -> None:
     top = Path("/")
     others = [root.parent, Path.home().resolve(), Path(sys.base_prefix), *top.glob(".*")]
     others += [top / name for name in _OF_THE_SYSTEM.split()]
+    # A volume outlives the machine, and other machines may write to it, so nothing is taken from one.
+    others += [Path(disk.mountpoint) for disk in psutil.disk_partitions(all=True)]
     cloud_files.collect_written_files(top, since, into, besides=others)
     _remove_hidden_files(into)
 

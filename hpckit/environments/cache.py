@@ -51,12 +51,19 @@ class EnvCache:
 
     def find(self, key: str, fits: Fits = _always) -> str | None:
         """The name of an undamaged env for the key."""
-        return next((name for name in self._builds(key) if fits(self.prefix(name)) and not self.damage(name)), None)
+        fitting = (name for name in self._builds(key) if fits(self.prefix(name)))
+        return next((name for name in fitting if not self.damage(name, is_thorough=False)), None)
 
-    def damage(self, name: str) -> str | None:
-        """What is wrong with an env, as the rest of a sentence that has the env as its subject."""
-        if lost := self.first_missing(name):
+    def damage(self, name: str, is_thorough: bool = True) -> str | None:
+        """What is wrong with an env, as the rest of a sentence that has the env as its subject.
+
+        An env may have 100,000 files. Without `is_thorough`, they are compared only if there is a sign of an edit.
+        """
+        lost, last_change = self._check_folders(name)
+        if lost:
             return f"has lost {lost}"
+        if not is_thorough and not edits.is_suspected(self.prefix(name), last_change):
+            return None
         if edited := edits.first_edited(self.prefix(name), self.built_at(name), skipped=MARKER):
             return f"was changed in {edited}"
         return None
@@ -82,27 +89,30 @@ class EnvCache:
         names = [path.name for path in self.folder.glob(f"{key[:_SHARED_DIGITS]}*") if not path.suffix]
         return sorted(names, key=last_used, reverse=True)
 
-    def first_missing(self, key: str) -> str | None:
-        """Find a file that the env has lost. Sites purge scratch storage file by file.
+    def _check_folders(self, key: str) -> tuple[str | None, float]:
+        """Return a file that the env has lost, and the time of the last change to a folder.
 
-        Removing a file changes the time of its folder, so this takes one call for each folder and none for a file.
+        Sites purge scratch storage file by file. Removing a file changes the time of its folder, so this takes one
+        call for each folder and none for a file.
         """
-        prefix = self.prefix(key)
+        prefix, last_change = self.prefix(key), 0.0
         try:
             facts = json.loads((prefix / MARKER).read_bytes())
             required, folders = facts["witnesses"], facts.get("folders", {})  # hpckit 0.4 listed no folders
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
-            return MARKER
+            return MARKER, last_change
         for folder, (modified, names) in folders.items():
             try:
-                if os.stat(f"{prefix}/{folder}").st_mtime_ns == modified:
+                status = os.stat(f"{prefix}/{folder}")
+                if status.st_mtime_ns == modified:
                     continue
+                last_change = max(last_change, status.st_ctime)
                 lost = set(names.split("/")) - set(os.listdir(f"{prefix}/{folder}"))
             except (FileNotFoundError, NotADirectoryError):
                 lost = set(names.split("/"))
             if lost:
-                return os.path.normpath(f"{folder}/{min(lost)}")
-        return next((path for path in required if not os.path.exists(prefix / path)), None)
+                return os.path.normpath(f"{folder}/{min(lost)}"), last_change
+        return next((path for path in required if not os.path.exists(prefix / path)), None), last_change
 
     def use(self, key: str) -> None:
         mark_used(self.prefix(key) / MARKER)
@@ -145,6 +155,7 @@ class EnvCache:
             write_atomically(prefix / MARKER, marker + "\n")
             self._unfinished_note(name).unlink()
             prefix.chmod(stat.S_IRUSR | stat.S_IXUSR)
+            edits.note_check(prefix)
         return name, True
 
     def _unfinished_note(self, key: str) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hpckit.standalone.manifest import file_hash
+from hpckit.standalone.manifest import file_hash, sorted_entries
 from hpckit.util.files import read_json, write_atomically
 
 _READERS = 4  # threads, because a login node is shared
@@ -14,7 +14,10 @@ _CLOCK_SLACK = 600  # seconds by which a file server's clock may differ from thi
 
 
 def record_file(prefix: Path) -> Path:
-    """The size, time and hash of each file. It is beside the read-only env, because the times are kept up to date."""
+    """The size, time and hash of each file. It is beside the read-only env, because the times are kept up to date.
+
+    Its own time says when the env was last found unchanged. A job that finds an edit sets that time to 0.
+    """
     return prefix.with_name(f"{prefix.name}.files")
 
 
@@ -29,6 +32,21 @@ def record_files(prefix: Path) -> None:
             for (path, status), digest in zip(statuses.items(), hashes, strict=True)
         }
     write_atomically(record_file(prefix), json.dumps(files), 0o600)
+
+
+def note_check(prefix: Path) -> None:
+    with suppress(OSError):  # The storage may be read-only, and an env from hpckit 0.4 has no record.
+        os.utime(record_file(prefix))
+
+
+def is_suspected(prefix: Path, last_change_of_a_folder: float) -> bool:
+    """Whether a folder or a script has changed since the last check. A job checks the files that its Python opens."""
+    try:
+        checked = record_file(prefix).stat().st_mtime
+    except OSError:
+        return False
+    scripts = (entry.stat(follow_symlinks=False).st_mtime for entry in sorted_entries(f"{prefix}/bin"))
+    return not checked or max([last_change_of_a_folder, *scripts]) > checked
 
 
 def first_edited(prefix: Path, built: float, skipped: str) -> str | None:
@@ -54,6 +72,7 @@ def first_edited(prefix: Path, built: float, skipped: str) -> str | None:
     if was_touched:
         with suppress(OSError):  # The storage may be full or read-only.
             write_atomically(record_file(prefix), json.dumps(files), 0o600)
+    note_check(prefix)
     return None
 
 

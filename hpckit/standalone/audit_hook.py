@@ -30,6 +30,7 @@ FOLDER_CHANGES = {
 _EVENTS_THAT_NEED_A_FOLDER = ("open", "os.listdir", "os.mkdir", "os.rename", "sqlite3.connect")
 _LINKED_DATA = "This data is too large to store, so the job has a link to your project"
 _SUBMIT_AGAIN = "Submit again to use the files as they are now, or rerun with --no-check."
+_ENV_RECORD = f"{sys.prefix}.files"  # environments/edits.py writes it for an env that hpckit has built.
 _HERE = os.path.dirname(__file__)
 _STDLIB = os.path.dirname(os.__file__)
 
@@ -53,6 +54,7 @@ class AuditHook:
             for path in import_paths
             if "-packages" not in path and not files.is_under(path, installed)
         ]
+        self.built_env = _BuiltEnv() if os.path.exists(_ENV_RECORD) else None
         self.missed: set[str] = set()
         self.verified: set[str] = set()  # live files that still have the submitted bytes
         self.handlers: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
@@ -91,6 +93,8 @@ class AuditHook:
             self._refuse_newer_file(file, path or relative(file, self.projects))
         if path is None and self.live_code and isinstance(file, str):
             self._refuse_edited_module(source_of(file))
+        if path is None and self.built_env and not is_write:
+            self.built_env.refuse_edited_file(file)
         if path is None:
             self._on_open_outside(file, is_write)
         elif is_write:
@@ -252,6 +256,32 @@ class AuditHook:
             self.missed.add(path)
             with open(f"{self.run_folder}/{files.MISSED_NAME}", "a") as file:
                 file.write(json.dumps(path) + "\n")
+
+
+class _BuiltEnv:
+    """Checks the files that Python opens in a built env. The record is large, so it is read only for a newer file."""
+
+    def __init__(self) -> None:
+        self._checked = os.stat(_ENV_RECORD).st_mtime
+        self._record: dict[str, list[Any]] = {}
+
+    def refuse_edited_file(self, file: "Any") -> None:
+        path = source_of(relative(file, [f"{sys.prefix}/"]) or "")
+        source = f"{sys.prefix}/{path}"
+        try:
+            if not path or os.lstat(source).st_mtime <= self._checked or os.path.islink(source):
+                return
+            if not self._record:
+                with open(_ENV_RECORD) as record:
+                    self._record = json.load(record)
+            if path not in self._record or self._record[path][2] == files.file_hash(source):
+                return
+        except (OSError, ValueError):
+            return
+        try:
+            os.utime(_ENV_RECORD, (0, 0))  # The next submit then compares all files.
+        finally:
+            _stop(f"{source} was edited in its built environment", "Rerun it, which builds the environment again.")
 
 
 class _WatchedStat:

@@ -252,7 +252,16 @@ def test_a_damaged_env_is_found_and_built_again_beside_the_one_in_use(local, ser
     assert local.show(local.completed(*local.json("rerun", "--resume", held["id"])))["env"] == second
 
 
-<<<<<<< ours
+def test_a_waiting_job_does_not_import_a_module_that_was_edited(local, server):
+    with_uv_lock(local, server)
+    held = local.submit("--hold")
+    local.sh(f"cd {local.show(held)['env']}/lib/*/site-packages; touch tiny.py; chmod u+w other.py; echo >>other.py")
+    local.hpckit("release", held["id"])
+    assert "other.py was edited in its built environment" in local.ended(held)["text"]
+    assert ", to be built" in local.hpckit("submit", "--dry-run").stderr
+    local.completed(*local.json("rerun"))
+
+
 def test_uvs_default_groups_can_be_left_out(local, server):
     with_uv_lock(local, server)
     project = '[project]\nname = "p"\nversion = "1"\ndependencies = ["tiny"]\n[dependency-groups]\ndev = ["other"]'
@@ -264,13 +273,13 @@ def test_uvs_default_groups_can_be_left_out(local, server):
         assert ("other.py" in run["text"]) == has_it
     local.hpckit("gc", "-y", "--older-than", "0")
     assert local.completed(*local.json("rerun"))["text"] == run["text"]
-=======
+
+
 def test_uv_run_works_where_only_hpckit_has_uv(local, server):
     with_uv_lock(local, server)
     local.write({"exp.yaml": "venv: uv.lock\nrun: uv run python -c 'import tiny'"})
     (local.bin / "hpckit").symlink_to(Path(sys.executable).with_name("hpckit"))
     local.finish(env={"PATH": f"{local.bin}:/usr/bin:/bin"})
->>>>>>> theirs
 
 
 def test_a_uv_lock_from_pypi_is_installed_through_the_mirror(local, server):

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -58,10 +59,15 @@ def test_any_loss_is_found_and_the_env_is_left_to_its_jobs(tmp_path, lost):
 def test_an_edit_is_found(tmp_path, name, text, moment):
     build(cache := EnvCache(tmp_path))
     file, before = cache.prefix(KEY) / name, (cache.prefix(KEY) / PACKAGE).stat().st_mtime_ns
+    os.utime(edits.record_file(cache.prefix(KEY)), (time.time() - 1,) * 2)  # The clock may not tick before the edit.
     for path in (file.parent, cache.prefix(KEY) / PACKAGE):
         path.chmod(0o700)
     file.write_text(text)
     os.utime(file, ns=(moment or before,) * 2)
+    assert cache.damage(KEY) == f"was changed in {name}"
+    if name == PACKAGE:  # No folder has changed, so a submit does not look. A job that opens the file leaves this sign.
+        assert cache.find(KEY) == KEY
+        os.utime(edits.record_file(cache.prefix(KEY)), (0, 0))
     assert (cache.find(KEY), cache.earlier_damage(KEY)) == (None, f"was changed in {name}")
     assert (cache.prefix(build(cache)[0]) / PACKAGE).read_text() == "x = 1"
 

@@ -63,6 +63,8 @@ class Repeater:
             self.differences.append(f"`build` made the env with another {name}, and a rerun does not run it")
         self._refuse_differences()
         manifest.is_checked = self.options.check
+        if not self.options.check:  # The user has accepted the files as they are now.
+            manifest.watched_since = time.time()
         self.progress.step("code", f"{describe_code(code)}, as frozen for {run.id}. Later edits need `submit`")
         code = code.copy()
         for key in ("large", "private"):
