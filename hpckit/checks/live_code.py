@@ -18,16 +18,8 @@ from hpckit.spec.problems import BadValue
 from hpckit.spec.project import Source
 from hpckit.spec.units import listed
 from hpckit.util.files import for_display
-from hpckit.util.patterns import lazy_pattern
 
 _CHANGES_FOLDER = ("cd", "pushd", "-C", "--chdir", "--directory")
-_RELATIVE_PATH = r"""["']?(\.|\$\{?PWD|[\w-]+(?![\w+:-]))\S*"""
-_EDITABLE_INSTALL = lazy_pattern(
-    rf"(?m)^[^#\n]*\b(pip3? install[^\n;&|]* (-e|--editable)[ =]{_RELATIVE_PATH}|setup.py develop)"
-)
-_MAKES_AN_ENVIRONMENT = lazy_pattern(
-    r"-m venv|\buv venv|\bvirtualenv |(conda|mamba|env) create|UV_PROJECT_ENVIRONMENT|--(target|prefix)\b"
-)
 
 
 def refusals(experiment: Experiment, source: Source, listing: Listing, program: Program) -> Iterator[str]:
@@ -61,25 +53,8 @@ def refusals(experiment: Experiment, source: Source, listing: Listing, program: 
             harm = f"nothing would keep the program from overwriting your {min(listing.live)}"
         else:
             continue
-        yield (
-            f"`{command.text}` takes hpckit off PYTHONPATH, so {harm}. "
-            "Keep the existing value, as in PYTHONPATH=.:$PYTHONPATH, and start Python without -I or -E."
-        )
-
-
-def refuse_lasting_install(experiment: Experiment, source: Source) -> None:
-    """Raise BadValue if the command would point one of the user's own environments at the job's copy of the project."""
-    text = experiment.command_text
-    if experiment.container or environment_for(experiment).must_build or _MAKES_AN_ENVIRONMENT.search(text):
-        return
-    install = _EDITABLE_INSTALL.search(text)
-    if not install and os.path.isdir(source.project / ".venv"):
-        install = re.search(r"(?m)^[^#\n]*\b(uv sync)\b(?!.*--no-install-(project|workspace))", text)
-    if install:
-        raise BadValue(
-            f"`{install[1]}` would point your environment at this job's copy of the project, so you and your other "
-            "jobs would import that copy from then on. Run it once by hand, and remove it from the job."
-        )
+        fix = "Add :$PYTHONPATH to the end of that value" if "=" in command.text else "Start Python without that"
+        yield f"`{command.text}` takes hpckit off PYTHONPATH, so {harm}. {fix}."
 
 
 def _is_script(path: str, listing: Listing) -> bool:

@@ -242,7 +242,9 @@ def describe_resources(experiment: Experiment, is_script: bool = False) -> str:
         # The GPUs may come from an sbatch option, such as the one that SBATCH_GRES sets.
         return _describe_each_node(replace(experiment, gpus=experiment.gpus or _first_type(request.gpus)))
     evenly = {"node": request.nodes} | {key: n * request.nodes for key, n in request.per_node().items()}
-    if request.totals() == evenly and not request.leaves_nodes_open:
+    # With --ntasks alone, Slurm fills one node first, so the nodes may differ.
+    is_uneven = request.nodes > 1 and "ntasks" in request.options and "ntasks-per-node" not in request.options
+    if request.totals() == evenly and not (request.leaves_nodes_open or is_uneven):
         return _describe_each_node(experiment)
     # The script leaves it to Slurm how its tasks are spread, so only the totals are known.
     gpus, mem = _first_type(request.total_gpus), request.total_mem or None

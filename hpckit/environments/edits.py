@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hpckit.standalone.manifest import file_hash, sorted_entries
 from hpckit.util.files import read_json, write_atomically
@@ -14,8 +16,9 @@ _CLOCK_SLACK = 600  # seconds by which a file server's clock may differ from thi
 
 
 def record_file(prefix: Path) -> Path:
-    """The size, time and hash of each file. It is beside the read-only env, because the times are kept up to date.
+    """A line with the time of the build, and a line with the size, time and hash of each file, as JSON.
 
+    It is beside the read-only env, because the times are kept up to date.
     Its own time says when the env was last found unchanged. A job that finds an edit sets that time to 0.
     """
     return prefix.with_name(f"{prefix.name}.files")
@@ -31,7 +34,18 @@ def record_files(prefix: Path) -> None:
             path: [status.st_size, status.st_mtime_ns, digest]
             for (path, status), digest in zip(statuses.items(), hashes, strict=True)
         }
-    write_atomically(record_file(prefix), json.dumps(files), 0o600)
+    _write_record(prefix, time.time(), files)
+
+
+def _write_record(prefix: Path, built: float, files: dict[str, list[Any]]) -> None:
+    write_atomically(record_file(prefix), f"{built}\n{json.dumps(files)}\n", 0o600)
+
+
+def _read_record(prefix: Path) -> Any:
+    try:
+        return json.loads(record_file(prefix).read_text().partition("\n")[2])
+    except (OSError, ValueError):
+        return None
 
 
 def note_check(prefix: Path) -> None:
@@ -54,7 +68,7 @@ def first_edited(prefix: Path, built: float, skipped: str) -> str | None:
 
     A file is read only if it has a new time and its old size, as after a `touch`, and then only once.
     """
-    files, was_touched = read_json(record_file(prefix)), False
+    files, was_touched = _read_record(prefix), False
     for path, status in _statuses(prefix):
         if path == skipped:
             continue
@@ -71,7 +85,7 @@ def first_edited(prefix: Path, built: float, skipped: str) -> str | None:
             files[path][1], was_touched = status.st_mtime_ns, True
     if was_touched:
         with suppress(OSError):  # The storage may be full or read-only.
-            write_atomically(record_file(prefix), json.dumps(files), 0o600)
+            _write_record(prefix, built, files)
     note_check(prefix)
     return None
 

@@ -116,20 +116,6 @@ def read_and_written(program: Program, files: Collection[str]) -> tuple[set[str]
     return matching(files, reads), matching(files, writes, with_contents=True)
 
 
-def written_by_commands(program: Program, paths: Collection[str]) -> list[str]:
-    """Returns the files and folders among `paths` that a shell command writes to, as with `>` or `cp`."""
-    if not paths:
-        return []
-    from hpckit.snapshot.python_paths import Accesses
-
-    accesses = Accesses()
-    for words in program.commands:
-        _add_command(words, accesses, program, frozenset())
-    # A path with an unknown start is usually outside the project, as in `cp data/x $TMPDIR/x`.
-    writes = [path for path in _relative(accesses.writes, program) if not path.startswith(UNKNOWN)]
-    return sorted(matching(paths, writes) | {folder for path in writes for folder in parents(path) if folder in paths})
-
-
 def _relative(patterns: Iterable[str], program: Program) -> set[str]:
     return {in_project(pattern, program) for pattern in patterns} - {""}
 
@@ -182,9 +168,7 @@ def _add_command(words: list[str], accesses: "Accesses", program: Program, files
     elif command == "mkdir":
         accesses.made_folders.update(arguments[1:])
     elif command not in _NON_READING_COMMANDS:
-        if command in ("cp", "mv", "ln") and "-t" in arguments[:-1]:
-            accesses.writes.add(arguments.pop(arguments.index("-t") + 1))
-        elif command in _COPYING_COMMANDS:
+        if command in _COPYING_COMMANDS:
             accesses.writes.add(arguments.pop())
         for word in arguments:
             # A folder may be where the program writes, so only a file or a shell pattern counts as read.

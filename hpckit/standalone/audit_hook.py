@@ -125,7 +125,7 @@ class AuditHook:
         if self.manifest.entry(relative(file, self.projects) or "") or not self._was_written_since_the_submit(file):
             return
         if not files.has_changed_during(file, self.manifest.accepted_periods(self.run_folder, True)):
-            _stop(f"it imported {file}, which is not frozen and was edited after the run was submitted", _SUBMIT_AGAIN)
+            _stop(f"it imported {file}, which is not frozen and was written after the run was submitted", _SUBMIT_AGAIN)
 
     def _was_written_since_the_submit(self, file: "Any") -> bool:
         try:
@@ -262,19 +262,23 @@ class _BuiltEnv:
     """Checks the files that Python opens in a built env. The record is large, so it is read only for a newer file."""
 
     def __init__(self) -> None:
-        self._checked = os.stat(_ENV_RECORD).st_mtime
+        with open(_ENV_RECORD) as record:
+            self._built = float(record.readline() or 0)
         self._record: dict[str, list[Any]] = {}
 
     def refuse_edited_file(self, file: "Any") -> None:
         path = source_of(relative(file, [f"{sys.prefix}/"]) or "")
         source = f"{sys.prefix}/{path}"
         try:
-            if not path or os.lstat(source).st_mtime <= self._checked or os.path.islink(source):
+            if not path or os.lstat(source).st_mtime <= self._built or os.path.islink(source):
                 return
             if not self._record:
                 with open(_ENV_RECORD) as record:
-                    self._record = json.load(record)
-            if path not in self._record or self._record[path][2] == files.file_hash(source):
+                    self._record = json.loads(record.readlines()[-1])
+            if path not in self._record:
+                return
+            size, modified, content_hash = self._record[path]
+            if files.matches_state(source, [size, modified, None]) or files.file_hash(source) == content_hash:
                 return
         except (OSError, ValueError):
             return

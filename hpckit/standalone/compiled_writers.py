@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _WRITERS = {
     "torch.serialization": ("save", 1, "f"),
     "safetensors": ("serialize_file", 1, "filename"),
-    "pyarrow.parquet": ("write_table", 1, "where"),
+    "pyarrow.parquet": ("ParquetWriter.__init__", 1, "where"),
+    "pyarrow.feather": ("write_feather", 1, "dest"),
     "cv2": ("imwrite", 0, "filename"),
     "h5py._hl.files": ("make_fid", 0, "name"),
 }
@@ -42,8 +43,10 @@ class WriterFinder:
 
 def _load_and_wrap(exec_module: "Any", module: "Any") -> None:
     exec_module(module)
-    name, position, keyword = _WRITERS[module.__name__]
-    write = getattr(module, name, None)
+    full_name, position, keyword = _WRITERS[module.__name__]
+    class_name, _, name = full_name.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    write = vars(owner).get(name) if owner else None
     if write is None:
         return
 
@@ -56,7 +59,7 @@ def _load_and_wrap(exec_module: "Any", module: "Any") -> None:
         return write(*arguments, **options)
 
     audited.__module__ = module.__name__  # pickle finds a function by this.
-    setattr(module, name, audited)
+    setattr(owner, name, audited)
 
 
 def start() -> None:

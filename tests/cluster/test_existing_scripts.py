@@ -275,5 +275,7 @@ def test_the_summary_of_a_request_is_what_slurm_allocates(slurm):
     assert "2 nodes, each with 2 a800 GPUs, 8 CPUs" in slurm.sh("hpckit check job.sbatch 2>&1")
     slurm.write({"job.sbatch": "#!/bin/bash\n#SBATCH -p a800 -n4 -c4 --gpus-per-task=1\ntrue"})
     assert "at least 4 GPUs, 16 CPUs in all" in slurm.sh("hpckit check job.sbatch 2>&1")
+    slurm.write({"job.sbatch": "#!/bin/bash\n#SBATCH -p a800 -N2 -n4\nsrun true"})
+    assert ": 4 CPUs in all on 2 nodes" in slurm.sh("hpckit check job.sbatch 2>&1")
     slurm.write({"exp.yaml": "run: srun true\npartition: a800\nnodes: 2"})
     assert "2 nodes, each with 3 a800 GPUs" in slurm.sh("SBATCH_GRES=gpu:a800:3 hpckit check exp.yaml 2>&1")

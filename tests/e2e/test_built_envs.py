@@ -256,6 +256,7 @@ def test_a_waiting_job_does_not_import_a_module_that_was_edited(local, server):
     with_uv_lock(local, server)
     held = local.submit("--hold")
     local.sh(f"cd {local.show(held)['env']}/lib/*/site-packages; touch tiny.py; chmod u+w other.py; echo >>other.py")
+    local.sh(f"touch {local.storage}/envs/*.files")  # as people do against a purge
     local.hpckit("release", held["id"])
     assert "other.py was edited in its built environment" in local.ended(held)["text"]
     assert ", to be built" in local.hpckit("submit", "--dry-run").stderr

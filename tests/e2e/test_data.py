@@ -81,9 +81,7 @@ def test_data_beyond_the_budget_is_read_live_and_watched(site):
     replaced = site.finish("--", "python3", "-c", "open('data/huge.bin', 'w').write('own')")
     assert Path(replaced["workdir"], "data/huge.bin").read_text() == "own"
     assert "under `inputs`" in site.ended(site.submit("--", "python3", "-c", "open('data/huge.bin', 'a')"))["text"]
-    for command in ("printf x >>data/huge.bin", "cp exp.yaml data/huge.bin", "echo | tee data/*.bin"):
-        assert "a command writes to data/huge.bin" in site.refused("submit", "--", command)
-    site.hpckit("submit", "--dry-run", "--", "cp data/huge.bin $SLURM_TMPDIR/huge.bin; cp -t /tmp data/huge.bin")
+    assert "a command writes to data/huge.bin" in site.refused("submit", "--", "printf x >>data/huge.bin")
     assert "overwriting your data/huge.bin" in site.refused("submit", "--", "python3 -I -c pass")
     assert (site.sh("ls data"), start_of(site.project / "data/huge.bin")) == ("huge.bin\nsmall.txt\n", "original")
 
@@ -99,18 +97,19 @@ def test_data_beyond_the_budget_is_read_live_and_watched(site):
 
 def test_compiled_code_that_saves_over_live_data_gets_a_file_of_its_own(local):
     program = """
-        import numpy, pyarrow.parquet, safetensors.numpy, torch
+        import numpy, pyarrow.feather, pyarrow.parquet, safetensors.numpy, torch
 
         torch.save([1], "data/0")
         safetensors.numpy.save_file({"a": numpy.zeros(1)}, filename="data/1")
         pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "data/2")
+        pyarrow.feather.write_feather(pyarrow.table({"a": [1]}), "data/3")
     """
     local.write({"a.py": program})
-    for name in "012":
+    for name in "0123":
         sparse(local, f"data/{name}", MAX_STORED_BYTES)
     run = local.finish("--", "python a.py")
-    assert local.show(run)["outputs"] == [f"{run['workdir']}/data/{name}" for name in "012"]
-    assert [start_of(local.project / "data" / name) for name in "012"] == ["original"] * 3
+    assert local.show(run)["outputs"] == [f"{run['workdir']}/data/{name}" for name in "0123"]
+    assert [start_of(local.project / "data" / name) for name in "0123"] == ["original"] * 4
 
 
 def test_a_huge_file_outside_data_must_be_named(slurm):

@@ -75,7 +75,7 @@ def test_a_replaced_pythonpath_imports_the_frozen_copy_of_an_editable_install_or
     assert local.release(held)["text"] == "submitted\n"
     for script in ("PYTHONPATH=/opt python a.py", "PYTHONPATH=$(cat where) python a.py", "python -I a.py"):
         local.write({"go.sh": script})
-        assert "PYTHONPATH=.:$PYTHONPATH" in local.refused("submit")
+        assert "would import live code" in local.refused("submit")
 
 
 def test_a_replaced_pythonpath_keeps_the_checks_and_leaves_no_trace(local):

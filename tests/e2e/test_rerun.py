@@ -154,8 +154,10 @@ def test_a_site_that_may_drop_variables_compares_them(slurm):
 
 
 def test_it_refuses_files_that_were_added_to_an_input(local):
-    local.write({"exp.yaml": "run: cat shards/*\ninputs: [shards]", "shards/a": "a"})
+    local.write({"exp.yaml": "run: cat shards/*; test -e shards/cache || touch shards/cache\ninputs: [shards]"})
+    local.write({"shards/a": "a"})
     local.finish()
+    local.completed(*local.json("rerun"))
     local.write({"shards/b": "b"})
     assert "shards/b was added" in local.refused("rerun")
     assert local.completed(*local.json("rerun", "--no-check"))["text"] == "ab"

@@ -6,8 +6,9 @@ from contextlib import nullcontext
 import pytest
 
 from hpckit.checks import idle_nodes, pasted_text
-from hpckit.checks.live_code import refuse_lasting_install
+from hpckit.checks.installs import refuse_lasting_install
 from hpckit.errors import InputError
+from hpckit.snapshot.live_writes import written_by_commands
 from hpckit.snapshot.program import Program
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.problems import BadValue
@@ -127,6 +128,12 @@ def test_nodes_are_idle_only_if_nothing_could_reach_them(tmp_path, run, is_idle)
         ("uv pip install --editable=third_party/lib", True),
         ("pip3 install -e $PWD", True),
         ("python setup.py develop", True),
+        ("pip install -ve $(pwd) && python a.py --target-kl 1 --prefix a", True),
+        ("bash go.sh", True),
+        ("pip install -r requirements.txt", True),
+        ("make train", False),
+        ("python a.py || echo 'did you pip install -e . ?'", False),
+        ("pip install --prefix $TMPDIR -e .", False),
         ("uv sync --frozen", True),
         ("uv sync --no-install-project", False),
         ("# pip install -e .\ntrue", False),
@@ -138,5 +145,37 @@ def test_nodes_are_idle_only_if_nothing_could_reach_them(tmp_path, run, is_idle)
 )
 def test_a_job_may_not_point_the_users_env_at_its_own_copy(tmp_path, command, is_refused):
     (tmp_path / ".venv").mkdir()
+    files = {"go.sh": "pip install -e .", "Makefile": "all:\n\tpip install -e .", "requirements.txt": "six\n-e ."}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
     with pytest.raises(BadValue, match="once by hand") if is_refused else nullcontext():
-        refuse_lasting_install(Experiment("a", command), Source(tmp_path, tmp_path))
+        refuse_lasting_install(Experiment("a", command), Program(Source(tmp_path, tmp_path), files, command, {}))
+
+
+@pytest.mark.parametrize(
+    ("command", "written"),
+    [
+        ("python a.py 2>/dev/null >>data/a.bin", "data/a.bin"),
+        ("echo | tee data/*.bin", "data/a.bin"),
+        ("cp /shared/a.bin data/ 2>/dev/null", "data/a.bin"),
+        ("cp -t data /shared/a.bin", "data/a.bin"),
+        ("cp -r /shared/data .", "data/a.bin data/images"),
+        ("cd data; echo >a.bin", "data/a.bin"),
+        ('cd "$(dirname "$0")"; dd if=/dev/zero of=data/a.bin', "data/a.bin"),
+        ("wget -O data/a.bin URL", "data/a.bin"),
+        ("curl --output data/a.bin URL", "data/a.bin"),
+        ("rm -r data/images/*", "data/images"),
+        ("mv new.png data/images", "data/images"),
+        ("rm data/a.bin; mv other data/a.bin", ""),
+        ("cp notes.txt $FILE data/", ""),
+        ("cp data/a.bin $SLURM_TMPDIR/a.bin", ""),
+        ("cp --target-directory=/tmp data/a.bin", ""),
+        ("rsync -at data /tmp --exclude data/a.bin", ""),
+        ("cd /node/disk; cat /shared/a.bin >data/a.bin", ""),
+        ("sort data/a.bin >sorted; head <data/a.bin 2>&1", ""),
+    ],
+)
+def test_which_commands_write_to_live_data(tmp_path, command, written):
+    (tmp_path / "data/images").mkdir(parents=True)
+    program = Program(Source(tmp_path, tmp_path), (), command, {})
+    assert written_by_commands(program, {"data/a.bin", "data/images"}) == written.split()

@@ -15,9 +15,9 @@ from hpckit.runs.dependency import Dependency
 from hpckit.runs.record import Inherited
 from hpckit.runs.store import Store
 from hpckit.snapshot import dotenv_files, variables
-from hpckit.snapshot.ignored_files import written_by_commands
 from hpckit.snapshot.inputs import Roles, find_roles
 from hpckit.snapshot.listing import MAX_STORED_BYTES, Listing
+from hpckit.snapshot.live_writes import written_by_commands
 from hpckit.snapshot.missing_content import missing_content
 from hpckit.snapshot.project import Project, live_states
 from hpckit.spec.experiment import VARIABLE, Experiment

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from hpckit.backends.base import Plan
 from hpckit.backends.table import Feature
-from hpckit.checks import idle_nodes, live_code, pasted_text, storage
+from hpckit.checks import idle_nodes, installs, pasted_text, storage
 from hpckit.core.run_info import asset_paths
 from hpckit.core.submit import freeze
 from hpckit.runs.record import Assets
@@ -144,7 +144,7 @@ class SetupHere(JobSetup):
                 idle_nodes.check(experiment, project.program)
         if plan.options.check and not self.config.caller.is_rented:  # A rented machine's env ends with the job.
             with self.problems.at(experiment.where("run")):
-                live_code.refuse_lasting_install(experiment, project.source)
+                installs.refuse_lasting_install(experiment, project.program)
         return project
 
     def freeze(self, plan: Plan, project: Project, secrets: Mapping[str, str]) -> Plan:

@@ -97,7 +97,12 @@ class Repeater:
             now = live_states(self.run.source.project, [*manifest.inputs, *manifest.live_links])
             # A large folder is not listed whole, so a file that the manifest lacks need not be new.
             added = self._changed_since_the_start(path for path in now if path not in manifest.live)
-            self.differences += [f"{path} was added" for path in added]
+            own_periods = running_periods(str((self.run.sweep or self.run).dir))
+            # The run may have added a cache or a download to its `inputs`.
+            own = [path for path in added if has_changed_during(os.path.join(manifest.project, path), own_periods)]
+            self.differences += [f"{path} was added" for path in sorted({*added} - {*own})]
+            if own:
+                self.progress.warn(f"This run also sees {listed(own)}, from the time when {self.run.label} ran.")
 
     def _changed_since_the_start(self, paths: Iterable[str]) -> list[str]:
         """A run that never started has read nothing. One that is continued may have written these files itself."""
