@@ -204,6 +204,18 @@ def test_from_keeps_the_vars_of_the_earlier_submit(local):
     assert "+x=1, as for study-1" in local.hpckit("submit", "study.yaml", "--from", "b", "-s", "n=2", "--wait").stderr
     local.hpckit("submit", "study.yaml", "--from", "b", "--wait")
     assert log(local, "study-2.b") == log(local, "study-3.b") == "n=2 +x=1\n"
+    said = local.hpckit("submit", "study.yaml", "--from", "b", "--dry-run").stderr
+    assert "study-1.a ran with n=1, but this submit has n=2." in said
+    assert "n=2, as for study-3" in local.hpckit("submit", "study.yaml", "--from", "a", "--wait").stderr
+    assert log(local, "study-4.a") == "n=2 +x=1\n"
+
+
+def test_from_keeps_a_var_that_the_first_step_of_the_earlier_pipeline_does_not_have(local):
+    local.write(chain("echo a", "echo $k", b={"vars": {"k": 1}}))
+    local.submit("study.yaml", "--hold")
+    local.hpckit("rerun", "study-1", "-s", "k=2", "--hold")
+    for earlier in ("study-2", "study-3"):
+        assert f"k=2, as for {earlier}" in local.hpckit("submit", "study.yaml", "--from", "a", "--hold").stderr
 
 
 def test_the_command_that_why_suggests_keeps_the_inputs_of_the_failed_step(local):

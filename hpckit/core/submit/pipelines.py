@@ -56,46 +56,47 @@ def choose_steps(
         sources = [config.caller.label(kept[name]) for name in pipeline.steps if name in needed]
         progress.step("from", f"the outputs of {listed(sources, 20)}")
     if earlier:
-        requests = _with_earlier_vars(requests, chosen, earlier, store, problems, progress)
+        requests = _with_earlier_vars(requests, chosen, earlier, problems, progress)
     _point_out_other_vars(requests, chosen, kept, store, progress)
     return _with_earlier_steps([request for request in requests if request.step in chosen], kept)
 
 
 def _with_earlier_vars(
-    requests: Sequence[JobRequest],
-    chosen: Collection[str],
-    earlier: Run,
-    store: Store,
-    problems: Problems,
-    progress: Progress,
+    requests: Sequence[JobRequest], chosen: Collection[str], earlier: Run, problems: Problems, progress: Progress
 ) -> list[JobRequest]:
     """Repeat the -s and --sweep of the earlier submit, except for the vars that this one names."""
     today = {str(request.step): request.experiment for request in requests}
-    step_runs = {
-        run.step_name: run for run in store.each(step["id"] for step in (earlier.record["steps"] or {}).values())
-    }
+    then = flags_to_repeat(
+        earlier.record.get("assignments", []), earlier.record.get("sweeps", []), requests[0].overrides
+    )
+    by_step = overrides_by_step(then, today, Problems())  # It is no mistake if the file has lost a var since.
+    taken = {typed for own in by_step.values() for typed in (*own.assignments, *own.sweeps)}
+    assignments = [typed for typed in then.assignments if typed in taken]
+    sweeps = [typed for typed in then.sweeps if typed in taken]
     updated, repeated = [], dict[str, None]()
     for request in requests:
-        record, now = step_runs.get(request.step, earlier).record, request.overrides
-        named = _by_var([*now.assignments, *now.sweeps])
-        sweeps = _by_var(record.get("sweeps", []), without=named)
-        assignments = _by_var(record.get("assignments", []), without={*named, *sweeps})
-        then = Overrides(assignments=[*assignments.values()], sweeps=[*sweeps.values()])
-        # It is no mistake if the file has lost a var since.
-        own = overrides_by_step(then, today, Problems())[str(request.step)]
-        experiment = request.experiment
+        own, now, experiment = by_step[str(request.step)], request.overrides, request.experiment
         if own.assignments or own.sweeps:
             experiment = apply(experiment, own, problems)
             origins = {key: where for key, where in experiment.origins.items() if where}
             experiment = replace(experiment, origins={**request.experiment.origins, **origins})
         if request.step in chosen:
             repeated |= dict.fromkeys([*own.assignments, *own.sweeps])
-        flags = now._replace(assignments=[*own.assignments, *now.assignments], sweeps=[*own.sweeps, *now.sweeps])
+        # Each step has the flags of all steps, because the pipeline's record takes them from the first.
+        flags = now._replace(assignments=[*assignments, *now.assignments], sweeps=[*sweeps, *now.sweeps])
         updated.append(request._replace(experiment=experiment, overrides=flags))
     problems.raise_if_any()
     if repeated:
         progress.step("vars", f"{listed(list(repeated), 20)}, as for {earlier.label}")
     return updated
+
+
+def flags_to_repeat(assignments: Sequence[str], sweeps: Sequence[str], now: Overrides) -> Overrides:
+    """Return those earlier values of -s and --sweep whose vars are not named in `now`."""
+    named = _by_var([*now.assignments, *now.sweeps])
+    swept = _by_var(sweeps, without=named)
+    assigned = _by_var(assignments, without={*named, *swept})
+    return Overrides(assignments=[*assigned.values()], sweeps=[*swept.values()])
 
 
 def _by_var(flag_values: Sequence[str], without: Collection[str] = ()) -> dict[str, str]:

@@ -8,7 +8,7 @@ from hpckit.backends.request import PipelineRequest, SubmitOptions
 from hpckit.core.cancel import cancel
 from hpckit.core.status import reconcile
 from hpckit.core.submit.again import plan_rerun
-from hpckit.core.submit.pipelines import check_backend, with_ids
+from hpckit.core.submit.pipelines import check_backend, flags_to_repeat, with_ids
 from hpckit.core.submit.planner import Planner
 from hpckit.core.submit.requests import request_again
 from hpckit.errors import InputError
@@ -45,7 +45,12 @@ def repeat_pipeline(pipeline: Run, overrides: Overrides, options: SubmitOptions,
     for step, run in steps.items():
         request = request_again(run, by_step[step], config, problems, progress)
         experiment = replace(with_ids(request.experiment, ids), name=f"{name}-{step}")
-        requests.append(request._replace(experiment=experiment, pipeline=new, step=step))
+        # Each step has the flags of all steps, because the pipeline's record takes them from the first.
+        then = flags_to_repeat(run.record.get("assignments", []), pipeline.record.get("sweeps", []), overrides)
+        flags = request.overrides._replace(
+            assignments=[*then.assignments, *overrides.assignments], sweeps=[*then.sweeps, *overrides.sweeps]
+        )
+        requests.append(request._replace(experiment=experiment, overrides=flags, pipeline=new, step=step))
     check_backend(requests, config)
     planner = Planner(config, options, problems, progress)
     return [
