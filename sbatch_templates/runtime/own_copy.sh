@@ -151,7 +151,11 @@ hpckit_share_files() {
 
 hpckit_refuse_data() {
   echo "$1 has more than $2, which is too much to copy, and this job could overwrite the original." \
-    "Make it read-only with: chmod -R a-w $(printf %q "$PWD/$1"). Or list it under inputs, and render again." >&2
+    "List it under inputs, and render again." >&2
+  if ((UID != 0)); then # No permission stops root.
+    # `chmod -R` would not follow the links inside the folder.
+    echo "Or make it read-only with: find -L $(printf %q "$PWD/$1") -writable -exec chmod a-w {} +" >&2
+  fi
   exit 1
 }
 

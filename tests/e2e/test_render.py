@@ -386,8 +386,9 @@ def test_a_task_cannot_write_to_large_data_or_through_a_link_into_the_clone(slur
     assert slurm.sh("cat real/a runs/*/work/real/a; wc -c <data/big") == "oldnew\nnew\n314572800\n"
     slurm.sh("truncate -s 5G data/big")
     assert "Make that data read-only" in slurm.hpckit("render", "--sweep", "n=1,2").stderr
-    assert "chmod -R a-w" in slurm.call("bash", "job.sh", code=1).stderr
-    assert slurm.sh("chmod -R a-w data; bash job.sh; chmod -R u+w data").startswith("refused\n5368709120 ")
+    slurm.sh("mkdir ../scratch; mv data/big ../scratch; ln -s ../../scratch data/linked; ln -s linked/big data/big")
+    advice = slurm.call("bash", "job.sh", code=1).stderr.partition("read-only with: ")[2]
+    assert slurm.sh(f"{advice}bash job.sh; chmod -R u+w data ../scratch").startswith("refused\n5368709120 ")
 
 
 def test_a_task_has_a_repository_of_its_own(local):
