@@ -135,6 +135,17 @@ def test_a_job_does_not_get_newer_code_than_its_data_was_made_with(local):
     assert local.finish()["text"] == "22\n22\n"
 
 
+def test_it_may_patch_its_own_code(local):
+    diff = "--- a/{0}\n+++ b/{0}\n@@ -1 +1 @@\n-print(1)\n+print(2)\n"
+    prepare = "sed -i s/1/2/ c.yaml; patch -N m.py m.patch; patch -p1 <fixes/n; python n.py; cat c.yaml"
+    local.write({"exp.yaml": f"prepare: {prepare}\nrun: python m.py; python n.py; cat c.yaml", "c.yaml": "1"})
+    local.write(
+        {"m.py": "print(1)\n", "n.py": "print(1)\n", "m.patch": diff.format("x"), "fixes/n": diff.format("n.py")}
+    )
+    assert local.finish()["text"].split() == ["2", "2", "2"]
+    assert "`prepare` has run before" in local.hpckit("prepare").stderr  # A second `patch -N` would fail.
+
+
 def test_it_runs_again_after_a_change_to_a_file_that_compiled_code_reads(local):
     program = "import sqlite3; print(sqlite3.connect('raw.db').execute('select count(*) from t').fetchone()[0])"
     local.write({"prep.py": program, "exp.yaml": "prepare: python prep.py >count\nrun: cat count"})

@@ -14,6 +14,7 @@ from typing import Any
 
 from hpckit.backends.request import JobRequest
 from hpckit.core.submit.job_shell import run_in_environment
+from hpckit.core.submit.patched_files import patched_by
 from hpckit.environments.opened_files import OpenedFiles
 from hpckit.environments.prepared_home import draft_home, is_whole, keep_home
 from hpckit.errors import HpckitError, InputError
@@ -128,6 +129,9 @@ def run_prepare(
     read, written = read_and_written(program, changed)
     read |= changed.intersection(traced).difference(stamp.made)  # a library may read its own cache
     edited = read.intersection(before) - written
+    edited -= patched_by(program, edited)
+    if progress.caller.is_rented:  # Nobody else works in that copy of the project.
+        edited.clear()
     made = changed - _outputs_of_the_job(request, program, after.keys(), changed - written)
     made |= {path for path in stamp.made if path in after}  # it may skip what it made the last time
     if code:
