@@ -57,6 +57,7 @@ def add_setup(script: Script, experiment: Experiment, names_failing_line: bool =
 
 def add_run(script: Script, experiment: Experiment) -> None:
     command = command_text(experiment)
+    script.experiment += _wandb_config_lines(experiment)
     if not experiment.launcher:
         # If the function returned, an EXIT trap would not see what the user has declared. Bash 4 might not run it.
         script.experiment += [users_lines(command), "exit"]
@@ -73,6 +74,23 @@ def add_run(script: Script, experiment: Experiment) -> None:
         script.unreached.add("hpckit_share_setup")
     if not (experiment.warning and experiment.warning.signal):
         script.unreached.add("hpckit_send_warning")
+
+
+def _wandb_config_lines(experiment: Experiment) -> list[str]:
+    """Many programs ignore their arguments and read `wandb.config`, which takes an agent's values from this file."""
+    if not (types := experiment.wandb_config):
+        return []
+    lines = ["export WANDB_SWEEP_PARAM_PATH=$HPCKIT_RUN_DIR/hpckit-wandb.yaml", "{", "  echo wandb_version: 1"]
+    for name in filter(is_argument, experiment.vars):
+        variable = f'"${{{shell_name(name)}}}"'
+        if name in types.strings:
+            lines.append(f"  hpckit_wandb_string {quoting.word(name)} {variable}")
+        elif name in types.floats:
+            lines.append(f"  hpckit_wandb_float {quoting.word(name)} {variable}")
+        else:
+            texts = [entry.partition("=")[2] for entry in types.strings if entry.startswith(f"{name}=")]
+            lines.append(" ".join(["  hpckit_wandb_value", quoting.word(name), variable, *map(quoting.word, texts)]))
+    return [*lines, '} >"$WANDB_SWEEP_PARAM_PATH"']
 
 
 def add_warning(script: Script, experiment: Experiment) -> None:

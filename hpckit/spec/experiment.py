@@ -22,6 +22,7 @@ from hpckit.spec.repos import MAX_SWEPT_REPOS, Repo, read_datasets, read_models,
 from hpckit.spec.sweep import Sweep, read_sweep
 from hpckit.spec.training import DEFAULT_WARNING, NO_WARNING, Notice, Recover
 from hpckit.spec.units import Gpus
+from hpckit.spec.wandb_config import WandbConfig, read_wandb_config
 from hpckit.spec.yamltree import Node
 
 LOCAL, CLOUD = "local", "cloud"  # A record names one of these, or `slurm`, as its scheduler.
@@ -84,6 +85,7 @@ class Experiment:
     run: Annotated[str | tuple[str, ...], Key(values.command)]  # bash, or an argv
     vars: Mapping[str, str] = field(default_factory=dict)  # `settings` reads the mappings, entry by entry.
     args: Annotated[str | None, Key(arguments.read_style)] = None
+    wandb_config: Annotated[WandbConfig | None, Key(read_wandb_config)] = None
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: Annotated[tuple[str, ...], Key(values.secret_names)] = ()
     partition: Annotated[str | None, Key(values.partitions)] = None

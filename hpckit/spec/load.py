@@ -345,7 +345,8 @@ def _add_sweep(merged: Layer, overrides: Overrides, problems: Problems) -> None:
 
 def _assigned(assignment: str, merged: Layer) -> Layer:
     name, equals, value = assignment.partition("=")
-    if not equals:
+    is_removal = name.startswith("~") and _has_args(merged) and merged["args"].value == "hydra"
+    if not (equals or is_removal):
         raise BadValue(f"{shown(assignment)} has no value. Write it like -s lr=1e-3.")
     if f"vars.{values.var_name(name)}" not in merged and not _has_args(merged) and name != values.ARRAY_TASK:
         _refuse_argument_name(name)

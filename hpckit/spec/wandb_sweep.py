@@ -1,8 +1,11 @@
 """Reading the sweep file of Weights & Biases as an experiment file. hpckit runs the search, so no agent is needed."""
 
+import json
 import re
 import shlex
 from collections.abc import Mapping
+
+import yaml
 
 from hpckit.spec import values
 from hpckit.spec.problems import BadValue, Problems, shown
@@ -11,18 +14,8 @@ from hpckit.spec.yamltree import Node
 _METHODS = {"grid": "grid", "random": "random", "bayes": "tpe"}
 _RANGES = {"int_uniform": "int", "uniform": "uniform", "log_uniform_values": "log_uniform"}
 _STYLES = {"${args}": "flags", "${args_no_hyphens}": "hydra"}
-_IN_PYTHON = {
-    "true": "True",
-    "false": "False",
-    "null": "None",
-    "~": "None",
-}  # An agent writes the values as Python does.
-# Many programs ignore their arguments and read `wandb.config`, which takes an agent's values from this file.
-_WRITE_CONFIG = r"""export WANDB_SWEEP_PARAM_PATH=$HPCKIT_RUN_DIR/hpckit-wandb-${RANK:-0}.yaml
-printf '%s\n' ${args} | sed -E "s/'/''/g; s/^(--)?([^=]*)=(.*)/'\2': {value: '\3'}/; s/'None'\}$/null}/
-  s/'(True|False|0|-?[1-9][0-9]*)'\}$/\1}/; s/('-?([0-9]*\.[0-9]+|[0-9]+\.|[0-9.]+[eE][-+]?[0-9]+)'\})$/!!float \1/
-" >"$WANDB_SWEEP_PARAM_PATH"
-"""
+# YAML 1.1 takes 1e-5 for text, but W&B's server takes it for a number.
+_EXPONENT = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+"
 
 
 def as_experiment(entries: Mapping[str, Node]) -> dict[str, Node]:
@@ -61,11 +54,11 @@ def _command(program: Node | None, command: Node | None) -> dict[str, Node]:
             raise BadValue(f"hpckit cannot fill in {shown(word)}. Use {', '.join([*macros, *_STYLES])}.")
         elif word != "${env}":
             words.append(shlex.quote(macros.get(word, word)))
-    return {"run": Node(_WRITE_CONFIG + " ".join(words), given.where), "args": Node(style, given.where)}
+    return {"run": Node(" ".join(words), given.where), "args": Node(style, given.where)}
 
 
 def _sweep(parameters: Node, method: Node, run_cap: Node | None, problems: Problems) -> dict[str, Node]:
-    """Return `vars` for the parameters that have one value, and `sweep` for the others."""
+    """Return `vars` for the parameters that have one value, `sweep` for the others, and the types of all."""
     if not isinstance(parameters.value, dict):
         raise BadValue("write `parameters` like {lr: {values: [0.1, 0.01]}}.")
     own_method = _METHODS.get(values.line(method))
@@ -75,42 +68,82 @@ def _sweep(parameters: Node, method: Node, run_cap: Node | None, problems: Probl
         problems.add(method.where, "this search would never end. Add the number of trials, as in `run_cap: 64`.")
     elif own_method == "grid" and run_cap:
         problems.add(run_cap.where, "hpckit runs every trial of a grid. Remove `run_cap`, or use `method: random`.")
-    fixed, params = {}, {}
+    fixed, params, strings, floats = {}, {}, [], []
     for name, node in parameters.value.items():
         with problems.at(node.where):
             if not isinstance(node.value, dict):
                 raise BadValue(f"write {name} like {{values: [1, 2]}}, {{value: 1}} or {{min: 0.0, max: 1.0}}.")
             if node.value.keys() - {"distribution"} == {"value"}:
-                fixed[name] = _as_python_writes(node.value["value"])
+                fixed[name] = _as_argument(node.value["value"])
+                strings += _strings(name, [node.value["value"]])
+            elif node.value.keys() - {"distribution"} == {"values"}:
+                choices = values.items(node.value["values"])
+                params[name] = Node({"choice": Node([*map(_as_argument, choices)], "")}, node.where)
+                strings += _strings(name, choices)
             else:
-                params[name] = _param(name, node.value)._replace(where=node.where)
+                kind, ends = _range(name, node.value)
+                params[name] = Node({kind: Node(ends, "")}, node.where)
+                if kind != "int":
+                    floats.append(Node(name, ""))
     sweep = {"params": Node(params, parameters.where), "method": Node(own_method or "grid", method.where)}
     if run_cap:
         sweep["trials"] = run_cap
-    return {"vars": Node(fixed, parameters.where), "sweep": Node(sweep, parameters.where)}
+    types = {"strings": Node(strings, ""), "floats": Node(floats, "")}
+    return {
+        key: Node(value, parameters.where)
+        for key, value in (("vars", fixed), ("sweep", sweep), ("wandb_config", types))
+    }
 
 
-def _param(name: str, given: Mapping[str, Node]) -> Node:
+def _range(name: str, given: Mapping[str, Node]) -> tuple[str, list[Node]]:
+    """Return hpckit's name for the distribution, and its two ends."""
     keys = given.keys() - {"distribution"}
-    if keys == {"values"}:
-        choices = Node([_as_python_writes(item) for item in values.items(given["values"])], "")
-        return Node({"choice": choices}, "")
     if others := sorted(keys - {"min", "max"}):
         raise BadValue(f"hpckit does not support `{others[0]}` for {name}. Use `value`, `values`, or `min` and `max`.")
     if len(keys) < 2:
         raise BadValue(f"{name} has no values. Give it `value`, `values`, or both `min` and `max`.")
-    ends = [given["min"], given["max"]]
+    ends = [_as_argument(given["min"]), _as_argument(given["max"])]
     distribution = "int_uniform" if all(re.fullmatch("-?[0-9]+", values.text(end)) for end in ends) else "uniform"
     if "distribution" in given:
         distribution = values.line(given["distribution"])
     if distribution not in _RANGES:
         raise BadValue(f"hpckit does not support the distribution {shown(distribution)}. Use {', '.join(_RANGES)}.")
-    return Node({_RANGES[distribution]: Node(ends, "")}, "")
+    return _RANGES[distribution], ends
 
 
-def _as_python_writes(node: Node) -> Node:
+def _strings(name: str, choices: list[Node]) -> list[Node]:
+    """Return this parameter's entries for the `strings` of `wandb_config`."""
+    texts = [values.text(node) for node in choices if isinstance(_value(node), str)]
+    others = [_as_argument(node).value for node in choices if not isinstance(_value(node), str)]
+    if not others:
+        return [Node(name, "")]
+    if both := [text for text in texts if text in others]:
+        raise BadValue(
+            f"{name} has {shown(both[0])} both with and without quotes, and hpckit cannot tell them apart. Keep one."
+        )
+    return [Node(f"{name}={text}", "") for text in texts]
+
+
+def _as_argument(node: Node) -> Node:
+    """An agent writes a value as Python does. 1e-5 can stay as it is, because it means the same as Python's 1e-05."""
+    value = _value(node)
+    return node if re.fullmatch(_EXPONENT, values.text(node)) else node._replace(value=str(value))
+
+
+def _value(node: Node) -> object:
+    """Return the value as W&B reads it, which is with `yaml.safe_load`."""
     if not isinstance(node.value, str):
         raise BadValue("hpckit does not support a list or a mapping as one value. Use a parameter for each part.")
-    if node.plain:
-        return node._replace(value=_IN_PYTHON.get(node.value.lower(), node.value))
-    return node
+    text = node.value
+    if not text.replace("\n", "").replace("\t", "").isprintable():
+        raise BadValue(f"hpckit does not support the unprintable character in {shown(text)}. Remove it.")
+    if not node.plain:
+        return text
+    loader = yaml.SafeLoader("")
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    try:
+        value = float(text) if re.fullmatch(_EXPONENT, text) else loader.construct_object(yaml.ScalarNode(tag, text))
+        json.dumps(value, allow_nan=False)  # W&B sends the file to its server as JSON.
+    except (ValueError, TypeError, yaml.YAMLError):
+        raise BadValue(f"YAML does not read {shown(text)} as text or as a finite number. Put it in quotes.") from None
+    return value

@@ -95,7 +95,8 @@ class _TreeBuilder:
         joined = last > first and event.style in ("", None, ">", "'")
         after = "".join(self.lines[last : last + 1])[getattr(event.end_mark, "column", 0) :]
         glued = not event.style and re.match(r",[^\s\]}]", after) is not None
-        return Node(event.value, where, not event.style, tuple(self.lines[first : last + 1]) if joined else (), glued)
+        plain = not event.style and event.tag != "tag:yaml.org,2002:str"
+        return Node(event.value, where, plain, tuple(self.lines[first : last + 1]) if joined else (), glued)
 
     def alias(self, anchor: str, where: str) -> Node:
         self.aliases += 1

@@ -33,8 +33,8 @@ def logs_of(site, run_id, count):
 @pytest.mark.parametrize("run", ["python t.py", "[python, t.py]", 'python t.py "${args}" | cat\nlauncher: srun'])
 def test_values_stay_text(local, run):
     local.write({"t.py": PRINTS, "exp.yaml": f"args: hydra\nvars: {{optim.lr: 1e-3, seed: 07}}\nrun: {run}"})
-    text = local.finish("exp.yaml", "-s", "+note=a b $(c) '*", "--", "optim.lr=1e-4", "~old")["text"]
-    assert json.loads(text) == ["optim.lr=1e-4", "seed=07", "+note=a b $(c) '*", "~old"]
+    text = local.finish("exp.yaml", "-s", "+note=a b $(c) '*", "-s", "~model", "--", "optim.lr=1e-4", "~old")["text"]
+    assert json.loads(text) == ["optim.lr=1e-4", "seed=07", "+note=a b $(c) '*", "~model", "~old"]
 
 
 def test_flags_in_a_sweep_a_later_run_and_a_committed_script(local):
@@ -53,17 +53,27 @@ def test_flags_in_a_sweep_a_later_run_and_a_committed_script(local):
 
 
 def test_a_sweep_file_of_wandb_gives_its_values_as_arguments_and_as_config(local):
-    sweep = """
-        program: t.py
-        method: grid
-        parameters: {lr: {values: [1e-5]}, n: {value: 8}, fast: {value: true}, note: {value: "it's: 1"}}
-    """
-    reads = "import os, yaml; print(yaml.safe_load(open(os.environ['WANDB_SWEEP_PARAM_PATH'])))"
-    local.write({"t.py": f"{PRINTS}\n{reads}", "sweep.yaml": sweep})
-    arguments, config = logs_of(local, local.submit("sweep.yaml")["id"], 1)[0].splitlines()
-    assert json.loads(arguments) == ["--n=8", "--fast=True", "--note=it's: 1", "--lr=1e-5"]
-    expected = {"n": 8, "fast": True, "note": "it's: 1", "lr": 1e-5}
-    assert config == str({name: {"value": value} for name, value in expected.items()})
+    cases = [
+        ("8", 8), ("true", True), ("no", False), ("null", None), ("1_000", 1000), ("010", 8), ("0.50", 0.5),
+        ("'1.10'", "1.10"), ("'12'", "12"), ("!!str 12", "12"), ("None", "None"), ("'True'", "True"),
+        ("1.2.3e4", "1.2.3e4"), ("''", ""), (r'''"it's: \"a\"\n\\n & é"''', 'it\'s: "a"\n\\n & é'),
+    ]  # fmt: skip
+    parameters = ", ".join(f"p.{number}: {{value: {typed} }}" for number, (typed, _) in enumerate(cases))
+    parameters += ", lr: {values: [1e-5]}, mixed: {values: ['1', 2]}"
+    reads = "import os, yaml; print(json.dumps(yaml.safe_load(open(os.environ['WANDB_SWEEP_PARAM_PATH']))))"
+    local.write(
+        {"t.py": f"{PRINTS}\n{reads}", "sweep.yaml": f"program: t.py\nmethod: grid\nparameters: {{{parameters}}}"}
+    )
+    fixed = {f"p.{number}": value for number, (_, value) in enumerate(cases)}
+    for log, mixed in zip(logs_of(local, local.submit("sweep.yaml")["id"], 2), ("1", 2), strict=True):
+        arguments, config = log.splitlines()
+        assert json.loads(arguments) == [
+            *(f"--{name}={value}" for name, value in fixed.items()),
+            "--lr=1e-5",
+            f"--mixed={mixed}",
+        ]
+        entries = {name: {"value": value} for name, value in (fixed | {"lr": 1e-5, "mixed": mixed}).items()}
+        assert config == json.dumps({"wandb_version": 1, **entries})
 
 
 def test_an_array_of_an_experiment_is_a_sweep(local):

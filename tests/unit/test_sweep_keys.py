@@ -126,7 +126,7 @@ def test_a_search_of_wandb(load_wandb):
     assert (experiment.sweep.method, experiment.sweep.size, experiment.metric.goal) == ("tpe", 9, "min")
     assert [param.kind for param in experiment.sweep.params.values()] == ["int", "uniform", "log_uniform"]
     assert (experiment.args, experiment.env, experiment.gpu_count) == ("hydra", {"WANDB_PROJECT": "p"}, 1)
-    assert experiment.run.endswith("\npython t.py 'a b' ${args}")
+    assert experiment.run == "python t.py 'a b' ${args}"
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,9 @@ def test_a_search_of_wandb(load_wandb):
         ("method: grid\nparameters: {a: {values: [1]}}\nearly_terminate: {type: hyperband}", "support .early"),
         ("method: grid\nparameters: {a: {values: [1]}}\ncommand: [x, '${args_json}']", "args_json"),
         ("method: grid\nparameters: {a: {values: [1], probabilities: [1]}}", "probabilities"),
+        ("method: grid\nparameters: {a: {values: [1, '1']}}", "a has '1' both"),
+        ("method: grid\nparameters: {a: {values: [2024-01-31]}}", "2024-01-31"),
+        ("method: grid\nparameters: {a: {values: [.nan]}}", "nan"),
         ("method: grid\nparameters: {a: {parameters: {b: {value: 1}}}}", "`parameters` for a"),
         ("method: grid\nparameters: {a: {distribution: log_uniform, min: 1, max: 2}}", "distribution .log_uniform"),
     ],
