@@ -26,7 +26,7 @@ from hpckit.snapshot.sync_note import FileManifest, SentFile, SyncNote
 from hpckit.spec.experiment import Experiment
 from hpckit.spec.states import State
 from hpckit.util import processes
-from hpckit.util.caller import LOCAL_CALLER
+from hpckit.util.caller import LOCAL_CALLER, Caller
 from hpckit.util.progress import Lines
 
 _PORT = 29500
@@ -96,6 +96,8 @@ def _unpack(storage: Path, offer: FileManifest) -> Path:
 
 def _run(job: JobFile) -> int:
     store, progress, begun = open_store(LOCAL_CALLER), Lines(), time.monotonic()
+    progress.caller = Caller()
+    progress.caller.is_rented = True
     experiment = _on_this_node(Experiment.from_json(job["record"]["experiment"]))
     job["record"]["experiment"] = experiment.to_json()
     if fault := gpu_fault(experiment.gpu_count, progress):

@@ -224,7 +224,8 @@ def test_a_rerun_on_a_new_machine_has_the_same_data_and_settings(user, vast):
 
 
 def test_a_rerun_refuses_other_data_from_prepare(user, vast):
-    user.write({"exp.yaml": "run: cat made\nprepare: date +%s%N >made"})
+    edits = "cat c.yaml; echo c.yaml | xargs sed -i s/1/2/"  # Elsewhere, this could be the user's edit.
+    user.write({"exp.yaml": f"run: cat made\nprepare: date +%s%N >made; {edits}", "c.yaml": "1"})
     user.finish("-p", "vast")
     assert "`prepare` has made other data" in user.hpckit("rerun", code=None).stderr
     assert [lease["state"] for lease in user.json("cloud", "cost")] == ["destroyed"] * 2

@@ -59,8 +59,8 @@ def test_any_loss_is_found_and_the_env_is_left_to_its_jobs(tmp_path, lost):
 def test_an_edit_is_found(tmp_path, name, text, moment):
     build(cache := EnvCache(tmp_path))
     file, before = cache.prefix(KEY) / name, (cache.prefix(KEY) / PACKAGE).stat().st_mtime_ns
-    os.utime(cache.prefix(KEY) / "bin/python", (5, 5))
-    os.utime(edits.record_file(cache.prefix(KEY)), (time.time() - 1,) * 2)  # The clock may not tick before the edit.
+    if name != PACKAGE:  # The file system's clock may not tick between the build and the edit.
+        os.utime(edits.record_file(cache.prefix(KEY)), (time.time() - 1,) * 2)
     for path in (file.parent, cache.prefix(KEY) / PACKAGE):
         path.chmod(0o700)
     file.write_text(text)
