@@ -58,6 +58,10 @@ _SHAPES: dict[str, tuple[Schema, str]] = {
     "run": (_TEXTS, "This is the command, as bash or as a list of words."),
     "vars": (_mapping_of(_TEXT), "These are the experiment's variables. -s NAME=VALUE changes one."),
     "args": (_one_of(_choice(arguments.STYLES), _OFF), "This passes every var to the command, in place of ${args}."),
+    "wandb_config": (
+        _object(("strings", "floats"), strings=_TEXTS, floats=_TEXTS),
+        "The program also gets its vars in wandb.config. A sweep file of W&B sets this.",
+    ),
     "env": (_mapping_of(_TEXT), "These are environment variables, in which $NAME is expanded."),
     "secrets": (_TEXTS, "These are the names of secrets. Their values come from the environment or from .env."),
     "partition": (_TEXTS, "This is a Slurm partition, a server, a cloud or `local`."),

@@ -19,6 +19,7 @@ name: 7
 run: [python, train.py, 3]
 vars: {lr: 3e-4, on: true}
 args: hydra
+wandb_config: {strings: [version], floats: lr}
 env: {A: $B}
 secrets: [HF_TOKEN]
 partition: [a, b]
