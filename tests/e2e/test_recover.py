@@ -46,6 +46,9 @@ TRAIN = """
         while not os.path.exists("../hpckit" + "-stop"):
             time.sleep(0.1)
 
+    def wait_for_a_signal():
+        time.sleep(600)
+
     if "beat" in sys.argv:
         threading.Thread(target=beat, daemon=True).start()
     for step in range(start + 1, 31):
@@ -141,7 +144,7 @@ def test_on_resume_sets_vars_for_later_attempts(site):
 
 
 def test_an_attempt_that_starts_over_is_ended_before_it_saves(local):
-    run = train(local, "1:17:wait_for_warning 2:slow", "requeue: 3\nvars: {init: scratch}\nwarn: {signal: TERM}")
+    run = train(local, "1:17:wait_for_a_signal 2:slow", "requeue: 3\nvars: {init: scratch}\nwarn: {signal: TERM}")
     local.logged(run, "step 17/")
     local.warn(run)
     run = local.ended(run)
