@@ -47,20 +47,20 @@ def outputs(site, run):
 
 @pytest.mark.parametrize("is_ignored", [False, True])
 @pytest.mark.parametrize("has_ended", [False, True])
-def test_a_job_reads_what_the_earlier_run_wrote_and_not_the_projects_old_file(site, is_ignored, has_ended):
-    site.write({"out/model.txt": "stale\n", ".gitignore": "out/\n" if is_ignored else ""})
-    site.write({"eval.py": "print(open('out/model.txt').read())", "eval.yaml": "run: python3 eval.py\nafter: train"})
-    site.commit()
-    train = site.submit("--hold", "-n", "train", "--", "mkdir -p out; echo fresh >out/model.txt")
+def test_a_job_reads_what_the_earlier_run_wrote_and_not_the_projects_old_file(local, is_ignored, has_ended):
+    local.write({"out/model.txt": "stale\n", ".gitignore": "out/\n" if is_ignored else ""})
+    local.write({"eval.py": "print(open('out/model.txt').read())", "eval.yaml": "run: python3 eval.py\nafter: train"})
+    local.commit()
+    train = local.submit("--hold", "-n", "train", "--", "mkdir -p out; echo fresh >out/model.txt")
     if has_ended:
-        site.release(train)
-    evaluation = site.submit("eval.yaml")
+        local.release(train)
+    evaluation = local.submit("eval.yaml")
     if not has_ended:
-        site.release(train)
-    evaluation = site.completed(evaluation)
+        local.release(train)
+    evaluation = local.completed(evaluation)
     assert evaluation["text"].split() == ["fresh"]
-    assert (evaluation["after"], outputs(site, evaluation)) == (["train-1"], [])
-    assert (site.project / "out/model.txt").read_text() == "stale\n"
+    assert (evaluation["after"], outputs(local, evaluation)) == (["train-1"], [])
+    assert (local.project / "out/model.txt").read_text() == "stale\n"
 
 
 def test_an_ignored_file_that_no_earlier_run_wrote_keeps_the_job_from_starting(local):
@@ -391,37 +391,37 @@ def test_the_metrics_of_the_earlier_run_are_not_the_jobs_own(local):
     assert "loss" not in local.hpckit("metrics", "eval").stdout
 
 
-def test_the_best_trial_is_trained_longer_as_a_new_run(site, files):
-    site.write(files)
-    site.ended(site.submit("search.yaml", "--sweep", "lr=1,2,-1"))
-    (longer,) = site.json("rerun", "search.best", "--resume", "-s", "iters=500")
-    longer = site.completed(longer)
+def test_the_best_trial_is_trained_longer_as_a_new_run(local, files):
+    local.write(files)
+    local.ended(local.submit("search.yaml", "--sweep", "lr=1,2,-1"))
+    (longer,) = local.json("rerun", "search.best", "--resume", "-s", "iters=500")
+    longer = local.completed(longer)
     assert (longer["id"], longer["continues"], longer["vars"]) == (
         "search-2",
         "search-1.1",
         {"lr": "2", "iters": "500"},
     )
     assert last_lines(longer) == ["from 10", "step:500 loss:0.0"]
-    assert read(site.json("show", "search-1.best"), "out/iters") == "10"
-    assert last_lines(site.completed(site.json("rerun", "search-2")[0])) == last_lines(longer)
-    assert "--failed" in site.refused("rerun", "search-1.2", "--resume")
+    assert read(local.json("show", "search-1.best"), "out/iters") == "10"
+    assert last_lines(local.completed(local.json("rerun", "search-2")[0])) == last_lines(longer)
+    assert "--failed" in local.refused("rerun", "search-1.2", "--resume")
 
 
-def test_a_finished_grid_runs_only_the_trials_of_its_new_values(site, files):
-    site.write(files | {"search.yaml": SEARCH.replace("train.py", f"train.py; echo $lr $iters >>{site.home}/ran")})
-    before = site.show(site.finish("search.yaml", "--sweep", "lr=3,1"))["trials"]
-    site.hpckit("rerun", "search", "--resume", "--sweep", "iters=10,20", "--wait")
-    site.hpckit("rerun", "search", "--resume", "--sweep", "lr=2", "--wait")
-    sweep = site.json("show", "search-1")
-    ran = (site.home / "ran").read_text().splitlines()
+def test_a_finished_grid_runs_only_the_trials_of_its_new_values(local, files):
+    local.write(files | {"search.yaml": SEARCH.replace("train.py", f"train.py; echo $lr $iters >>{local.home}/ran")})
+    before = local.show(local.finish("search.yaml", "--sweep", "lr=3,1"))["trials"]
+    local.hpckit("rerun", "search", "--resume", "--sweep", "iters=10,20", "--wait")
+    local.hpckit("rerun", "search", "--resume", "--sweep", "lr=2", "--wait")
+    sweep = local.json("show", "search-1")
+    ran = (local.home / "ran").read_text().splitlines()
     assert sorted(ran) == [f"{lr} {iters}" for lr in (1, 2, 3) for iters in (10, 20)]
     assert [trial["value"] for trial in sweep["trials"][:2]] == [trial["value"] for trial in before]
     for trial in sweep["trials"]:
         seen = read(trial, "out/model.txt").split()[-1], read(trial, "out/iters")
         assert seen == (trial["params"]["lr"], trial["params"]["iters"])
     assert (sweep["state"], sweep["best"]["params"]["lr"]) == ("COMPLETED", "2")
-    assert "no unfinished trials" in site.refused("rerun", "search", "--resume", "--sweep", "lr=1,2")
-    assert "no value for seed" in site.refused("rerun", "search", "--resume", "--sweep", "seed=1,2")
+    assert "no unfinished trials" in local.refused("rerun", "search", "--resume", "--sweep", "lr=1,2")
+    assert "no value for seed" in local.refused("rerun", "search", "--resume", "--sweep", "seed=1,2")
 
 
 def test_waiting_for_the_best_trial_waits_for_its_sweep(local, files):

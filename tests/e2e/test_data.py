@@ -28,16 +28,16 @@ def trial_folders(site, sweep):
 
 
 @pytest.mark.parametrize("ignored", ["", "data/"], ids=["tracked", "ignored"])
-def test_data_that_is_made_again_reaches_neither_a_waiting_run_nor_a_rerun(site, ignored):
-    site.write({"exp.yaml": "run: cat data/split.txt; head -c8 data/big.bin", "data/split.txt": "first "})
-    site.write({".gitignore": ignored})
-    sparse(site, "data/big.bin", LARGE_FILE_BYTES + 1)
-    site.commit()
-    held = site.submit("--hold")
-    site.sh("printf other >data/split.txt; printf replaced | dd of=data/big.bin conv=notrunc 2>&1")
-    assert site.finish()["text"] == "otherreplaced"
-    assert site.release(held)["text"] == "first original"
-    assert site.completed(*site.json("rerun", held["id"]))["text"] == "first original"
+def test_data_that_is_made_again_reaches_neither_a_waiting_run_nor_a_rerun(local, ignored):
+    local.write({"exp.yaml": "run: cat data/split.txt; head -c8 data/big.bin", "data/split.txt": "first "})
+    local.write({".gitignore": ignored})
+    sparse(local, "data/big.bin", LARGE_FILE_BYTES + 1)
+    local.commit()
+    held = local.submit("--hold")
+    local.sh("printf other >data/split.txt; printf replaced | dd of=data/big.bin conv=notrunc 2>&1")
+    assert local.finish()["text"] == "otherreplaced"
+    assert local.release(held)["text"] == "first original"
+    assert local.completed(*local.json("rerun", held["id"]))["text"] == "first original"
 
 
 def test_data_behind_a_link_is_stored_too(local):

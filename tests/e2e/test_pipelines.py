@@ -180,22 +180,22 @@ def test_cancel_ends_all_steps_or_one_with_those_after_it(site):
     assert site.json("show", "study-2.a")["finished"] is False
 
 
-def test_from_runs_the_later_steps_with_todays_code_on_the_earlier_outputs(site):
-    site.write(FILES)
-    assert "no pipeline named study has run the step search" in site.refused("submit", "study.yaml", "--from", "eval")
-    site.hpckit("submit", "study.yaml", "--wait")
-    site.write({"eval.sh": "echo anew $(cat model data/words) $lr"})
+def test_from_runs_the_later_steps_with_todays_code_on_the_earlier_outputs(local):
+    local.write(FILES)
+    assert "no pipeline named study has run the step search" in local.refused("submit", "study.yaml", "--from", "eval")
+    local.hpckit("submit", "study.yaml", "--wait")
+    local.write({"eval.sh": "echo anew $(cat model data/words) $lr"})
     for number in (2, 3):
-        said = site.hpckit("submit", "study.yaml", "--from", "eval", "--wait").stderr
+        said = local.hpckit("submit", "study.yaml", "--from", "eval", "--wait").stderr
         assert "the outputs of study-1.search" in said
-        assert log(site, f"study-{number}.eval") == "anew few 2 few 2\n"
-    assert [step["id"] for step in site.json("show")["steps"]] == ["study-1.prep", "study-1.search", "study-3.eval"]
-    said = site.hpckit("submit", "study.yaml", "--from", "eval", "-s", "words=new", "--dry-run").stderr
+        assert log(local, f"study-{number}.eval") == "anew few 2 few 2\n"
+    assert [step["id"] for step in local.json("show")["steps"]] == ["study-1.prep", "study-1.search", "study-3.eval"]
+    said = local.hpckit("submit", "study.yaml", "--from", "eval", "-s", "words=new", "--dry-run").stderr
     assert "study-1.prep ran with words=few, but this submit has words=new." in said
-    assert "from study-1.search" in site.hpckit("show").stdout
-    site.hpckit("submit", "study.yaml", "--from", "study-1.search", "--sweep", "lr=7,8", "--wait")
-    assert log(site, "study-4.eval").endswith("anew few 7 few 7\n")
-    assert "study-2, study-3, study-4 depend on study-1" in site.refused("rm", "-y", "study-1")
+    assert "from study-1.search" in local.hpckit("show").stdout
+    local.hpckit("submit", "study.yaml", "--from", "study-1.search", "--sweep", "lr=7,8", "--wait")
+    assert log(local, "study-4.eval").endswith("anew few 7 few 7\n")
+    assert "study-2, study-3, study-4 depend on study-1" in local.refused("rm", "-y", "study-1")
 
 
 def test_from_keeps_the_vars_of_the_earlier_submit(local):

@@ -68,14 +68,14 @@ def test_an_edit_to_its_script_is_seen(local, command):
 @pytest.mark.parametrize(
     ("folder", "settings"), [("data", ""), ("data", "inputs: [data]"), ("cache", ""), (".", "")], ids=str
 )
-def test_a_waiting_run_keeps_what_was_made_for_it(site, folder, settings):
+def test_a_waiting_run_keeps_what_was_made_for_it(local, folder, settings):
     made = f"prepare: mkdir -p {folder}; seq $n >{folder}/t.txt\nrun: wc -l <{folder}/t.txt\nvars: {{n: 1}}\n"
-    site.write({"exp.yaml": made + settings, ".gitignore": "t.txt\ncache/"})
-    held = site.submit("--hold", "-s", "n=10")
-    assert site.finish("-s", "n=500")["text"] == "500\n"
-    assert site.release(held)["text"] == "10\n"
-    assert site.completed(*site.json("rerun", held["id"]))["text"] == "10\n"
-    assert "`prepare` made the data with another n" in site.refused("rerun", held["id"], "-s", "n=3")
+    local.write({"exp.yaml": made + settings, ".gitignore": "t.txt\ncache/"})
+    held = local.submit("--hold", "-s", "n=10")
+    assert local.finish("-s", "n=500")["text"] == "500\n"
+    assert local.release(held)["text"] == "10\n"
+    assert local.completed(*local.json("rerun", held["id"]))["text"] == "10\n"
+    assert "`prepare` made the data with another n" in local.refused("rerun", held["id"], "-s", "n=3")
 
 
 def test_submits_at_once_each_get_their_own_data(local):

@@ -38,17 +38,17 @@ def test_the_summary_chooses_the_best_trial_everywhere(local, summary, best, val
     assert (again["vars"], again["metric"]["value"]) == ({"n": str(best)}, facts["best"]["value"])
 
 
-def test_the_leaderboard_shows_both_values_and_nan(site):
-    run = sweep(site, "goal: min")
-    assert rows(site) == [
+def test_the_leaderboard_shows_both_values_and_nan(local):
+    run = sweep(local, "goal: min")
+    assert rows(local) == [
         ["s-1.0", "COMPLETED", "3.17", "3.17", "0"],
         ["s-1.1", "COMPLETED", "3.4", "3.09", "1"],
         ["s-1.2", "COMPLETED", "NaN", "3.6", "2"],
     ]
-    assert "last values would choose s-1.0 (3.17), and the best values s-1.1 (3.09)" in site.hpckit("show").stdout
-    assert site.show(run)["trials"][2]["not_finite"] == "NaN"
-    assert "Its val_loss has been NaN since step 2" in site.json("why", "s-1.2")["message"]
-    assert "The last val_loss of s-1.2 is NaN" in site.json("why", "s-1")["message"]
+    assert "last values would choose s-1.0 (3.17), and the best values s-1.1 (3.09)" in local.hpckit("show").stdout
+    assert local.show(run)["trials"][2]["not_finite"] == "NaN"
+    assert "Its val_loss has been NaN since step 2" in local.json("why", "s-1.2")["message"]
+    assert "The last val_loss of s-1.2 is NaN" in local.json("why", "s-1")["message"]
 
 
 def test_best_is_refused_where_there_is_none(local):

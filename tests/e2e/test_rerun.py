@@ -43,24 +43,24 @@ def test_it_finds_the_python_that_the_first_run_had(local):
     assert local.completed(*local.json("rerun"))["text"] == first["text"] == f"{local.home}/env\n"
 
 
-def test_each_attempt_records_its_packages_and_a_rerun_refuses_others(site):
-    site.write({"exp.yaml": "venv: .venv\nrun: python -c 'print(1)'"})
-    site.sh("python -m venv --without-pip .venv")
-    (packages,) = site.project.glob(".venv/lib/*/site-packages")
+def test_each_attempt_records_its_packages_and_a_rerun_refuses_others(local):
+    local.write({"exp.yaml": "venv: .venv\nrun: python -c 'print(1)'"})
+    local.sh("python -m venv --without-pip .venv")
+    (packages,) = local.project.glob(".venv/lib/*/site-packages")
     (packages / "tiny-1.0.dist-info").mkdir()
-    held = site.submit("--hold")
+    held = local.submit("--hold")
     (packages / "tiny-1.0.dist-info").rename(packages / "tiny-2.0.dist-info")
-    (recorded,) = site.show(site.release(held))["packages"]
-    assert (recorded["env"], recorded["versions"]["tiny"]) == (f"{site.project}/.venv", "2.0")
+    (recorded,) = local.show(local.release(held))["packages"]
+    assert (recorded["env"], recorded["versions"]["tiny"]) == (f"{local.project}/.venv", "2.0")
 
     (packages / "added-1.0.dist-info").mkdir()
-    (waiting,) = site.json("rerun", "--hold")
+    (waiting,) = local.json("rerun", "--hold")
     (packages / "tiny-2.0.dist-info").rename(packages / "tiny-3.0.dist-info")
-    assert "the package tiny is 3.0 instead of 2.0" in site.refused("rerun", held["id"])
-    site.hpckit("release", waiting["id"])
-    assert site.ended(waiting)["cause"] == "not_as_submitted"
-    assert "tiny is 3.0 instead of 2.0" in site.refused("rerun", waiting["id"])
-    site.hpckit("rerun", held["id"], "--no-check", "--wait")
+    assert "the package tiny is 3.0 instead of 2.0" in local.refused("rerun", held["id"])
+    local.hpckit("release", waiting["id"])
+    assert local.ended(waiting)["cause"] == "not_as_submitted"
+    assert "tiny is 3.0 instead of 2.0" in local.refused("rerun", waiting["id"])
+    local.hpckit("rerun", held["id"], "--no-check", "--wait")
 
 
 def test_an_env_is_built_again_with_the_recorded_versions(local):
